@@ -1,0 +1,32 @@
+"""Diagnostic Loss for radiology report generation, as a Hugging Face Trainer plugin."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from dloss_hf._version import __version__
+
+if TYPE_CHECKING:
+    from dloss_hf.concepts.vocabulary import ConceptVocabulary
+    from dloss_hf.files.errors import DlossError
+
+# Loaded on first use, so that tagging reports or asking for --help never imports torch.
+_HOMES = {
+    "ConceptVocabulary": "concepts.vocabulary",
+    "DlossError": "files.errors",
+}
+
+__all__ = [
+    "ConceptVocabulary",
+    "DlossError",
+    "__version__",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

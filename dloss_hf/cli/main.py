@@ -1,0 +1,52 @@
+"""The `dloss-hf` entry point. A command's module is imported only when that command runs."""
+
+import argparse
+import signal
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from dloss_hf._version import __version__
+from dloss_hf.files.errors import DlossError
+
+_COMMANDS = {
+    "demo": "train a tiny model with and without DLoss on generated data",
+    "prepare": "split reports into tagged organ rows",
+    "concepts": "audit a vocabulary, or propose phrases from reports",
+    "embed": "turn images or CT volumes into frozen features",
+    "train": "fine-tune a report generator with DLoss",
+    "generate": "write reports with a trained model",
+    "evaluate": "score generated reports",
+    "compare": "compare runs with the paired bootstrap",
+    "tune": "search loss settings on the validation split",
+}
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="dloss-hf",
+        usage="dloss-hf COMMAND [options]",
+        description="Diagnostic Loss for radiology report generation.",
+        epilog="commands:\n" + "\n".join(f"  {name:<10}{text}" for name, text in _COMMANDS.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    parser.add_argument("command", choices=_COMMANDS, metavar="COMMAND", help="see COMMAND --help")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    command = _parser().parse_args(arguments[:1] or ["--help"]).command
+    if argv is None:
+        # A scheduler's SIGTERM unwinds like Ctrl-C, so that scratch files are removed.
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        import_module(f"dloss_hf.cli.{command}").run(arguments[1:])
+    except (DlossError, OSError) as error:
+        print(f"dloss-hf {command}: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print(f"dloss-hf {command}: interrupted.", file=sys.stderr)
+        return 130
+    return 0

@@ -1,0 +1,1 @@
+"""Vocabularies of findings, and the tagger that reads them in reports."""

@@ -1,0 +1,1 @@
+"""Scores for generated reports, and paired comparisons between runs."""

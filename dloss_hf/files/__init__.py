@@ -1,0 +1,1 @@
+"""Tables, atomic writes, versioned JSON, the Hub, and errors."""

@@ -1,0 +1,1 @@
+"""Images, volumes and masks, encoders, and the feature store."""

@@ -1,0 +1,1 @@
+"""Loading models, LoRA, prompts, generation, and the projector + decoder report model."""

@@ -1,0 +1,1 @@
+"""From a batch's labels to the targets of the loss."""

@@ -1,0 +1,1 @@
+"""The Trainer mixin, its trainers, and what they save and upload."""

@@ -1,0 +1,1 @@
+"""Whole jobs behind the commands: train, generate, embed, tune and the demo."""
