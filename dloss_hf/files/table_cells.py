@@ -1,0 +1,26 @@
+"""What a cell or a column name says, whichever format it came from."""
+
+import math
+from typing import Any
+
+
+def fold_name(name: str) -> str:
+    """A column name without what people vary: letter case, spaces, hyphens and underscores."""
+    return "".join(name.casefold().replace("_", " ").replace("-", " ").split()).lstrip("\ufeff")
+
+
+def is_empty(value: Any) -> bool:
+    if isinstance(value, str):
+        return not value.strip()
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def cell_text(value: Any) -> str:
+    if isinstance(value, str):
+        return value.strip()
+    if is_empty(value):
+        return ""
+    # pandas turns a column of whole numbers into floats as soon as one cell is blank.
+    if isinstance(value, float) and value.is_integer():
+        return str(int(value))
+    return str(value)

@@ -1,0 +1,242 @@
+"""One reader for each table format. All give column names and a repeatable stream of records."""
+
+import csv
+import gzip
+import json
+import os
+import re
+import warnings
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, TextIO
+from xml.etree.ElementTree import ParseError
+from zipfile import BadZipFile
+
+from dloss_hf.files.errors import DlossError
+from dloss_hf.files.table_cells import fold_name
+from dloss_hf.files.table_grids import Grid, Record, best_grid
+
+MAX_CELL_CHARACTERS = 10_000_000
+
+
+@dataclass(frozen=True)
+class Source:
+    columns: list[str]
+    records: Callable[[], Iterator[Record]]
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Reword the ways in which a file fails to be read."""
+    try:
+        yield
+    except UnicodeDecodeError as error:
+        raise DlossError(
+            f"{path} is not UTF-8 text. Save it again as UTF-8 (in Excel: 'CSV UTF-8', or .xlsx)."
+        ) from error
+    except (BadZipFile, EOFError, ParseError, gzip.BadGzipFile, zlib.error) as error:
+        raise DlossError(f"{path} is damaged, or is not what its extension says: {error}.") from error
+    except OSError as error:
+        raise DlossError(f"{path} cannot be read: {error.strerror or error}.") from error
+
+
+def open_source(path: Path, required: Sequence[str]) -> Source:
+    if path.is_dir():
+        saved_by_datasets = (path / "state.json").exists() or (path / "dataset_dict.json").exists()
+        return _saved_dataset(path) if saved_by_datasets else _text_folder(path)
+    if not path.is_file():
+        raise DlossError(f"{path} is a pipe or a device, and tables are read twice. Save it to a file.")
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    if suffix in {".csv", ".tsv", ".tab", ".txt"}:
+        separators = "\t,;|" if suffix != ".csv" else ",;\t|"
+        return _from_grids(path, [partial(_delimited_cells, path, mark) for mark in separators], required)
+    if suffix in {".xlsx", ".xlsm"}:
+        return _workbook(path, required)
+    if suffix in {".jsonl", ".ndjson", ".json"}:
+        return _json_objects(path)
+    if suffix in {".parquet", ".pq"}:
+        return _parquet(path)
+    raise DlossError(
+        f"{path} has no table extension that is known. Give a .csv, .tsv, .xlsx, .jsonl or .parquet file, "
+        "or a folder of .txt files."
+    )
+
+
+def _open_text(path: Path) -> TextIO:
+    if path.suffix.lower() == ".gz":
+        return gzip.open(path, "rt", encoding="utf-8-sig")
+    return path.open(encoding="utf-8-sig")
+
+
+def _from_grids(path: Path, grids: Sequence[Grid], required: Sequence[str], sheets: bool = False) -> Source:
+    layout = best_grid(grids, required, first_that_fits=sheets)
+    return Source([name for name in layout.header if name], partial(layout.records, path))
+
+
+def _delimited_cells(path: Path, separator: str) -> Iterator[Sequence[Any]]:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL_CHARACTERS))
+    number = 1
+    with _open_text(path) as stream:
+        try:
+            # Strict, because an unclosed quote would otherwise swallow the rows after it.
+            for cells in csv.reader(stream, delimiter=separator, skipinitialspace=True, strict=True):
+                yield cells
+                number += 1
+        except csv.Error as error:
+            raise DlossError(
+                f"{path}, row {number}: a quotation mark is unmatched, or a cell is longer than "
+                f"{MAX_CELL_CHARACTERS:,} characters ({error}). A quotation mark inside a cell must be doubled."
+            ) from error
+
+
+@contextmanager
+def _open_workbook(path: Path) -> Iterator[Any]:
+    import openpyxl
+
+    with path.open("rb") as stream:
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", UserWarning)  # about styles, which are not used here
+                book = openpyxl.load_workbook(stream, read_only=True, data_only=True)
+        except KeyError as error:
+            raise DlossError(f"{path} is not an Excel workbook. Save it again as .xlsx.") from error
+        yield book
+
+
+def _workbook(path: Path, required: Sequence[str]) -> Source:
+    with _open_workbook(path) as book:
+        titles = [sheet.title for sheet in book.worksheets if sheet.sheet_state == "visible"]
+    return _from_grids(path, [partial(_sheet_cells, path, title) for title in titles], required, sheets=True)
+
+
+def _sheet_cells(path: Path, title: str) -> Iterator[Sequence[Any]]:
+    with _open_workbook(path) as book:
+        sheet = book[title]
+        sheet.reset_dimensions()  # some exporters state a size that cuts rows off
+        for cells in sheet.iter_rows():
+            yield [_shown_value(cell) for cell in cells]
+
+
+def _shown_value(cell: Any) -> Any:
+    value = cell.value
+    if isinstance(value, str):
+        return value.replace("_x000D_", "\r").replace("\r\n", "\n")
+    # Excel keeps the id 007 as the number 7 with the format 000.
+    if type(value) is int and re.fullmatch("00+", cell.number_format or ""):
+        return str(value).zfill(len(cell.number_format))
+    return value
+
+
+def _json_objects(path: Path) -> Source:
+    spellings: dict[str, str] = {}
+    for _, row in _json_rows(path):
+        spellings.update(dict.fromkeys(row, ""))
+    first_spelling: dict[str, str] = {}
+    for name in spellings:
+        spellings[name] = first_spelling.setdefault(fold_name(name), name)
+
+    def records() -> Iterator[Record]:
+        for number, row in _json_rows(path):
+            values = {spellings.get(name, name): value for name, value in row.items()}
+            if len(values) < len(row):
+                raise DlossError(
+                    f"{path}, row {number}: two keys differ only in case or spacing. Rename one."
+                )
+            yield number, None, values
+
+    return Source(list(first_spelling.values()), records)
+
+
+def _json_rows(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+    with _open_text(path) as stream:
+        is_list = ".json" in path.suffixes and stream.read(1000).lstrip().startswith("[")
+        stream.seek(0)
+        if is_list:
+            rows: Any = enumerate(_parse_json(stream.read(), str(path)), 1)
+        else:
+            lines = ((number, line) for number, line in enumerate(stream, 1) if line.strip())
+            rows = ((number, _parse_json(line, f"{path}, row {number}")) for number, line in lines)
+        for number, row in rows:
+            if not isinstance(row, dict):
+                raise DlossError(f"{path}, row {number}: a row must be a JSON object, {{...}}.")
+            yield number, row
+
+
+def _parse_json(text: str, where: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise DlossError(f"{where}: not valid JSON ({error}). Write one JSON object on each line.") from error
+
+
+def _parquet(path: Path) -> Source:
+    import pyarrow
+    import pyarrow.parquet
+
+    @contextmanager
+    def opened() -> Iterator[Any]:
+        try:
+            with pyarrow.parquet.ParquetFile(path) as file:
+                yield file
+        except pyarrow.ArrowException as error:
+            raise DlossError(f"{path} is damaged, or is not a Parquet file: {error}") from error
+
+    def records() -> Iterator[Record]:
+        with opened() as file:
+            rows = (row for batch in file.iter_batches(batch_size=256) for row in batch.to_pylist())
+            for number, row in enumerate(rows, 1):
+                yield number, None, row
+
+    with opened() as file:
+        return Source(file.schema_arrow.names, records)
+
+
+def _saved_dataset(path: Path) -> Source:
+    import datasets
+
+    try:
+        saved = datasets.load_from_disk(str(path))
+    except (ValueError, KeyError) as error:
+        raise DlossError(f"{path} is not a complete `datasets` folder: {error}") from error
+    parts = dict(saved) if isinstance(saved, datasets.DatasetDict) else {None: saved}
+    columns = [name for part in parts.values() for name in part.column_names]
+
+    def records() -> Iterator[Record]:
+        for split, part in parts.items():
+            for number, row in enumerate(part.with_format(None), 1):
+                if split is None:
+                    yield number, None, row
+                else:
+                    yield number, f"{path / split}, row {number}", {"split": split, **row}
+
+    return Source(list(dict.fromkeys(columns if None in parts else [*columns, "split"])), records)
+
+
+def _text_files(folder: Path) -> Iterator[Path]:
+    def fail(error: OSError) -> None:
+        raise error
+
+    for parent, folders, names in os.walk(folder, onerror=fail):
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        for name in sorted(names):
+            if name.lower().endswith(".txt") and not name.startswith("."):
+                yield Path(parent, name)
+
+
+def _text_folder(path: Path) -> Source:
+    if next(_text_files(path), None) is None:
+        raise DlossError(f"{path} holds no .txt file. Give a table file, or a folder with one report a file.")
+
+    def records() -> Iterator[Record]:
+        for number, file in enumerate(_text_files(path), 1):
+            with reading(file), _open_text(file) as stream:
+                text = stream.read(MAX_CELL_CHARACTERS + 1)
+            if len(text) > MAX_CELL_CHARACTERS:
+                raise DlossError(f"{file} is longer than {MAX_CELL_CHARACTERS:,} characters. Split it.")
+            yield number, str(file), {"id": file.stem, "text": text}
+
+    return Source(["id", "text"], records)

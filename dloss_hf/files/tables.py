@@ -1,0 +1,96 @@
+"""Tables as people save them, read row by row. `docs/tables.md` lists the formats and limits."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from dloss_hf.files.atomic import atomic_text
+from dloss_hf.files.errors import DlossError
+from dloss_hf.files.table_cells import cell_text, fold_name, is_empty
+from dloss_hf.files.table_formats import Source, open_source, reading
+
+
+@dataclass(frozen=True)
+class Row:
+    """One row. `number` is what a spreadsheet shows beside it, or its line in a JSONL file."""
+
+    number: int
+    where: str
+    values: dict[str, Any]
+
+    def text(self, column: str) -> str:
+        """The cell as stripped text; "" where it is empty or missing."""
+        if column in self.values:
+            return cell_text(self.values[column])
+        wanted = fold_name(column)
+        return next(
+            (cell_text(value) for name, value in self.values.items() if fold_name(name) == wanted), ""
+        )
+
+
+class Table:
+    """Rows under a header. Iterating streams them, skips the empty ones, and may be repeated."""
+
+    def __init__(self, path: Path, source: Source) -> None:
+        self.path = path
+        self.columns = source.columns
+        self._source = source
+
+    def find(self, *names: str) -> str | None:
+        """The header's own spelling of the first of `names` that the table has."""
+        for name in names:
+            exact = [column for column in self.columns if column == name]
+            matches = exact or [column for column in self.columns if fold_name(column) == fold_name(name)]
+            if len(matches) > 1:
+                raise DlossError(
+                    f"{self.path} has {len(matches)} columns called {name!r}. Rename all but one."
+                )
+            if matches:
+                return matches[0]
+        return None
+
+    def column(self, name: str) -> str:
+        """Like `find`, but a missing column is an error that lists the ones that exist."""
+        found = self.find(name)
+        if found is None:
+            # A file with no header has reports in its first row, and those must stay out of messages.
+            names = [repr(column) if len(column) <= 40 else "(long text)" for column in self.columns]
+            raise DlossError(f"{self.path} has no column {name!r}. Its columns are: {', '.join(names)}.")
+        return found
+
+    def resolve(self, cell: str) -> Path:
+        """The file that a cell names. Relative paths start at the table; Windows separators work."""
+        folder = self.path if self.path.is_dir() else self.path.parent
+        return folder / Path(cell.strip().replace("\\", "/")).expanduser()
+
+    def __iter__(self) -> Iterator[Row]:
+        with reading(self.path):
+            for number, where, values in self._source.records():
+                if not all(map(is_empty, values.values())):
+                    yield Row(number, where or f"{self.path}, row {number}", values)
+
+
+def open_table(path: str | Path, *, required: Sequence[str] = ()) -> Table:
+    """Open a table file or folder. `required` columns must exist, and identify a header under a title."""
+    path = Path(path)
+    if not path.exists():
+        raise DlossError(f"{path} does not exist.")
+    with reading(path):
+        table = Table(path, open_source(path, required))
+    if not table.columns:
+        raise DlossError(f"{path} is empty: it has no header and no rows.")
+    for name in required:
+        table.column(name)
+    return table
+
+
+def write_jsonl(path: str | Path, rows: Iterable[Mapping[str, Any]]) -> int:
+    """Write one JSON object a line, whole or not at all, and return the number of rows."""
+    count = 0
+    with atomic_text(path) as stream:
+        for row in rows:
+            stream.write(json.dumps(dict(row), default=str) + "\n")
+            count += 1
+    return count
