@@ -8,16 +8,19 @@ from dloss_hf._version import __version__
 if TYPE_CHECKING:
     from dloss_hf.concepts.vocabulary import ConceptVocabulary
     from dloss_hf.files.errors import DlossError
+    from dloss_hf.targets.label_files import LabelFile
 
 # Loaded on first use, so that tagging reports or asking for --help never imports torch.
 _HOMES = {
     "ConceptVocabulary": "concepts.vocabulary",
     "DlossError": "files.errors",
+    "LabelFile": "targets.label_files",
 }
 
 __all__ = [
     "ConceptVocabulary",
     "DlossError",
+    "LabelFile",
     "__version__",
 ]
 

@@ -17,7 +17,8 @@ def is_empty(value: Any) -> bool:
 
 def cell_text(value: Any) -> str:
     if isinstance(value, str):
-        return value.strip()
+        # Word processors leave no-break spaces, and fixed-width exports pad with NUL.
+        return value.replace("\xa0", " ").replace("\0", "").strip()
     if is_empty(value):
         return ""
     # pandas turns a column of whole numbers into floats as soon as one cell is blank.

@@ -89,7 +89,7 @@ def _delimited_cells(path: Path, separator: str) -> Iterator[Sequence[Any]]:
         except csv.Error as error:
             raise DlossError(
                 f"{path}, row {number}: a quotation mark is unmatched, or a cell is longer than "
-                f"{MAX_CELL_CHARACTERS:,} characters ({error}). A quotation mark inside a cell must be doubled."
+                f"{MAX_CELL_CHARACTERS:,} characters ({error}). Double a quotation mark inside a cell."
             ) from error
 
 
@@ -153,7 +153,7 @@ def _json_objects(path: Path) -> Source:
 
 def _json_rows(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
     with _open_text(path) as stream:
-        is_list = ".json" in path.suffixes and stream.read(1000).lstrip().startswith("[")
+        is_list = re.match(r"\s*\[\s*\{", stream.read(1000))
         stream.seek(0)
         if is_list:
             rows: Any = enumerate(_parse_json(stream.read(), str(path)), 1)

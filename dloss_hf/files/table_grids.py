@@ -47,7 +47,7 @@ def best_grid(grids: Sequence[Grid], required: Sequence[str], *, first_that_fits
     """The reading with the required columns. Among sheets the first wins, among separators the tidiest."""
     layouts = [_find_header(grid, required) for grid in grids]
     if first_that_fits:
-        best = max(layouts, key=lambda layout: (layout.has_required, bool(layout.header)))
+        best = max(layouts, key=lambda layout: (layout.has_required, min(len(layout.header), 2)))
     else:
         best = max(layouts, key=lambda layout: (layout.has_required, layout.regularity, len(layout.header)))
     if best.error:
