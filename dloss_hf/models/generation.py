@@ -1,0 +1,81 @@
+"""Batched report generation, for any model whose collator can build prompts."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+
+from dloss_hf.files.errors import DlossError
+
+
+class PromptCollator(Protocol):
+    tokenizer: Any
+    stop_token_id: int
+
+    def __call__(self, examples: Sequence[Mapping[str, Any]]) -> dict[str, torch.Tensor]:
+        """A training batch."""
+
+    def prompts(self, examples: Sequence[Mapping[str, Any]]) -> dict[str, torch.Tensor]:
+        """The arguments of `generate`, with `input_ids` [B, T] padded on the left."""
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """Greedy or beam search, so that a model always gives the same report for the same image."""
+
+    batch_size: int = 16
+    max_new_tokens: int = 256
+    num_beams: int = 1
+    no_repeat_ngram_size: int = 0
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            least = 0 if name == "no_repeat_ngram_size" else 1
+            if value < least:
+                raise DlossError(f"{name} must be at least {least}, not {value}.")
+
+
+def generate_reports(
+    model: Any,
+    collator: PromptCollator,
+    examples: Sequence[Mapping[str, Any]],
+    decoding: Decoding | None = None,
+) -> Iterator[str]:
+    """One report per example, in order. The model is left in the mode, training or not, that it was in."""
+    decoding = decoding or Decoding()
+    for start in range(0, len(examples), decoding.batch_size):
+        batch = collator.prompts(examples[start : start + decoding.batch_size])
+        written = _generate(model, collator, batch, decoding)
+        yield from (
+            text.strip() for text in collator.tokenizer.batch_decode(written, skip_special_tokens=True)
+        )
+
+
+@torch.no_grad()
+def _generate(
+    model: Any, collator: PromptCollator, batch: dict[str, torch.Tensor], decoding: Decoding
+) -> torch.Tensor:
+    """The new tokens alone, [B, T]."""
+    weight = model.get_input_embeddings().weight
+    batch = {name: tensor.to(weight.device) for name, tensor in batch.items()}
+    is_half = weight.dtype in (torch.float16, torch.bfloat16)
+    stops = {collator.stop_token_id, collator.tokenizer.eos_token_id} - {None}
+    was_training = model.training
+    model.eval()
+    try:
+        # Trained weights stay in float32 beside a half-precision base.
+        with torch.autocast(weight.device.type, dtype=weight.dtype if is_half else None, enabled=is_half):
+            output = model.generate(
+                **batch,
+                do_sample=False,
+                use_cache=True,
+                num_beams=decoding.num_beams,
+                max_new_tokens=decoding.max_new_tokens,
+                no_repeat_ngram_size=decoding.no_repeat_ngram_size,
+                eos_token_id=sorted(stops),
+                pad_token_id=collator.tokenizer.pad_token_id,
+            )
+    finally:
+        model.train(was_training)
+    return output[:, batch["input_ids"].shape[1] :]

@@ -1,0 +1,56 @@
+"""Loading a stock vision-language model and its processor, from a folder or the Hub."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
+
+from dloss_hf.files.errors import DlossError
+
+# Each family's own name for cutting an image into tiles.
+_TILING_SWITCHES = ("do_image_splitting", "do_split_image", "do_pan_and_scan", "crop_to_patches")
+
+
+@contextmanager
+def loading(name: str) -> Iterator[None]:
+    """Words a failure to load `name` as one message."""
+    try:
+        yield
+    except DlossError:
+        raise
+    except (OSError, ValueError, ImportError) as error:
+        cause = str(error).strip().splitlines()[0]
+        raise DlossError(
+            f"The model {name!r} could not be loaded from a folder or the Hub: {cause}"
+        ) from error
+
+
+def load_processor(name: str, *, tile_images: bool, trust_remote_code: bool = False) -> Any:
+    with loading(name):
+        processor = AutoProcessor.from_pretrained(name, trust_remote_code=trust_remote_code)
+    if not (hasattr(processor, "image_processor") and hasattr(processor, "tokenizer")):
+        raise DlossError(
+            f"{name!r} does not read both images and text. Give a vision-language model as --model, "
+            "or pair a vision model with a language model: --encoder VISION --decoder LANGUAGE."
+        )
+    for switch in _TILING_SWITCHES:
+        if hasattr(processor.image_processor, switch):
+            setattr(processor.image_processor, switch, tile_images)
+    if processor.tokenizer.pad_token is None:
+        processor.tokenizer.pad_token = processor.tokenizer.eos_token
+    return processor
+
+
+def load_vision_language_model(name: str, *, dtype: torch.dtype, trust_remote_code: bool = False) -> Any:
+    with loading(name):
+        config = AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
+        if config.is_encoder_decoder:
+            raise DlossError(
+                f"{name!r} is an encoder-decoder, and this command trains causal decoders. "
+                "Use DiagnosticSeq2SeqTrainer in your own script."
+            )
+        return AutoModelForImageTextToText.from_pretrained(
+            name, dtype=dtype, trust_remote_code=trust_remote_code
+        )

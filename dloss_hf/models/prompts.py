@@ -1,0 +1,80 @@
+"""Prompts that quote a row's columns, and the chat format that a model expects around them."""
+
+from collections.abc import Mapping
+from string import Formatter
+from typing import Any
+
+from dloss_hf.files.errors import DlossError
+
+REPORT_PROMPT = "Write the findings of this radiology study."
+ORGAN_PROMPT = "Write the findings for the {organ}."
+
+_ANSWER = "\ue000"  # A private-use character stands in for the answer, so that it can be found again.
+
+
+class PromptTemplate:
+    """Text in which `{name}` quotes a column. A name may hold spaces and dots; `{{` is a brace."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+        try:
+            self._parts = [
+                (literal, f"{name}:{suffix}" if suffix else name)
+                for literal, name, suffix, _ in Formatter().parse(text)
+            ]
+        except ValueError as error:
+            raise DlossError(
+                f"The prompt cannot be read: {error}. Quote a column as {{name}} and double any other brace."
+            ) from error
+        self.columns = list(dict.fromkeys(name for _, name in self._parts if name is not None))
+
+    def fill(self, values: Mapping[str, str]) -> str:
+        return "".join(literal + ("" if name is None else values[name]) for literal, name in self._parts)
+
+
+class ChatFormat:
+    """Spells a prompt and its answer as the processor's chat template does, or plainly if it has none."""
+
+    def __init__(self, processor: Any) -> None:
+        self._processor = processor
+        self._has_template = bool(getattr(processor, "chat_template", None))
+        self.answer_lead, self.stop_token = self._around_answer()
+
+    def prompt(self, text: str, images: int) -> str:
+        if self._has_template:
+            return self._render([_user_turn(text, images)], add_generation_prompt=True)
+        # BLIP-2's processor puts its own placeholders in front.
+        adds_placeholders = getattr(self._processor, "num_query_tokens", None) is not None
+        placeholder = "" if adds_placeholders else str(getattr(self._processor, "image_token", ""))
+        return placeholder * images + text
+
+    def _around_answer(self) -> tuple[str, str]:
+        """What stands between the prompt and the answer, and the token that closes the answer."""
+        tokenizer = self._processor.tokenizer
+        lead, tail = " ", ""
+        if self._has_template:
+            answer = {"role": "assistant", "content": [{"type": "text", "text": _ANSWER}]}
+            before, _, tail = self._render([_user_turn("?", 1), answer]).partition(_ANSWER)
+            prompt = self.prompt("?", 1)
+            lead = before[len(prompt) :] if before.startswith(prompt) else ""
+        closing = tokenizer(tail, add_special_tokens=False)["input_ids"] if tail else []
+        controls = control_token_ids(tokenizer)
+        stop = next((tokenizer.convert_ids_to_tokens(i) for i in closing if i in controls), None)
+        if not (stop or tokenizer.eos_token):
+            raise DlossError("The model's tokenizer has no end-of-text token, so a report could never end.")
+        return lead, stop or tokenizer.eos_token
+
+    def _render(self, turns: list[dict[str, Any]], **settings: bool) -> str:
+        return self._processor.apply_chat_template(turns, tokenize=False, **settings)
+
+
+def control_token_ids(tokenizer: Any) -> set[int]:
+    """Ids that steer the model rather than spell text: turn marks, placeholders, padding."""
+    added = {index for index, token in tokenizer.added_tokens_decoder.items() if token.special}
+    return (added | set(tokenizer.all_special_ids)) - {tokenizer.unk_token_id} | (
+        {tokenizer.eos_token_id} - {None}
+    )
+
+
+def _user_turn(text: str, images: int) -> dict[str, Any]:
+    return {"role": "user", "content": [*[{"type": "image"}] * images, {"type": "text", "text": text}]}
