@@ -1,0 +1,72 @@
+"""Headings in a report: "FINDINGS:", "Liver:", or a section's name alone on its line."""
+
+import re
+from dataclasses import dataclass
+
+from dloss_hf.concepts.rules import Rules, load_rules
+from dloss_hf.concepts.words import TOKEN
+
+HISTORY = "history"
+MAX_HEADING_WORDS = 7
+_MAX_HEADING_CHARS = 80
+_COLON = re.compile(r"(?<!\d):|:(?!\d)|\uff1a")
+_BEFORE_LABEL = re.compile(r".*(?:[\n\r;:!?{\[]|\.[\s,]|\S\s\s|,\s*(?=[\"']))", re.DOTALL)
+_SHORT_LINE = re.compile(r"(?:^|(?<=\r))[^\n\r:]{2,50}(?=[\n\r]|\Z)", re.MULTILINE)
+
+
+@dataclass(frozen=True, slots=True)
+class Heading:
+    """`text[start:end]` is the heading with its colon, and `name` its words as written.
+
+    `section` is "history" (indications too), "comparison", "technique", "findings", "impression",
+    "recommendation" or "administrative". It is None for any other label, such as an organ's name.
+    """
+
+    name: str
+    section: str | None
+    start: int
+    end: int
+
+
+def find_headings(text: str, rules: Rules | None = None) -> list[Heading]:
+    """The headings of `text` in order, whether they start a line or stand inside one."""
+    rules = rules or load_rules()
+    headings = []
+    for colon in _COLON.finditer(text):
+        if heading := _heading_before(text, colon.start(), rules):
+            headings.append(heading)
+    if "\n" in text or "\r" in text:
+        for line in _SHORT_LINE.finditer(text):
+            name = line.group().strip(" \t#*_=")
+            # A wrapped sentence can leave "findings" alone on a line, but not with a capital.
+            if not name.islower() and (section := rules.sections.get(rules.words(name))):
+                start = line.start() + line.group().index(name)
+                headings.append(Heading(name, section, start, line.end()))
+        headings.sort(key=lambda heading: heading.start)
+    return headings
+
+
+def _heading_before(text: str, colon: int, rules: Rules) -> Heading | None:
+    window = max(0, colon - _MAX_HEADING_CHARS)
+    boundary = _BEFORE_LABEL.match(text, window, colon)
+    tokens = list(TOKEN.finditer(text, boundary.end() if boundary else window, colon))
+    while tokens and not tokens[0].group()[0].isalpha():
+        del tokens[0]
+    if not tokens:
+        return None
+
+    def heading_from(first: int, section: str | None) -> Heading:
+        start = tokens[first].start()
+        return Heading(text[start : tokens[-1].end()], section, start, colon + 1)
+
+    words = tuple(rules.fold(token.group()) for token in tokens)
+    is_label = len(words) <= MAX_HEADING_WORDS and (boundary is not None or window == 0)
+    for first in range(max(0, len(words) - MAX_HEADING_WORDS), len(words)):
+        if section := rules.sections.get(words[first:]):
+            return heading_from(first, section)
+    capitals = len(tokens)
+    while capitals and tokens[capitals - 1].group().isupper():
+        capitals -= 1
+    if 0 < capitals < len(tokens) and tokens[capitals - 1].group().islower() and len(words[-1]) > 3:
+        return heading_from(capitals, None)
+    return heading_from(0, None) if is_label else None

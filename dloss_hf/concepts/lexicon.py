@@ -1,0 +1,124 @@
+"""A vocabulary indexed for the tagger: its phrases, the structures that it names, and their findings."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any
+
+from dloss_hf.concepts.mention import NORMAL
+from dloss_hf.concepts.rules import Rules
+from dloss_hf.concepts.words import PhraseIndex, Words
+from dloss_hf.files.errors import DlossError
+
+Concept = tuple[str, str]  # organ, concept
+Owner = str | Words  # an organ of the vocabulary, or a structure's plain name
+
+
+@dataclass(slots=True)
+class Entry:
+    """What some words can mean, and which organ or structure must be named for each meaning."""
+
+    by_owner: dict[Owner, list[Concept]] = field(default_factory=dict)
+    alone: list[Concept] = field(default_factory=list)  # their meaning where nothing is named
+    needs_no_owner: bool = False  # `alone` holds whatever is named
+    is_abnormal_word: bool = False  # normal wording once negated
+
+    def add(self, owner: Owner, concept: Concept) -> None:
+        concepts = self.by_owner.setdefault(owner, [])
+        if concept not in concepts:
+            concepts.append(concept)
+
+
+class Lexicon:
+    """The look-up tables of one vocabulary."""
+
+    def __init__(self, content: Mapping[str, Any], rules: Rules) -> None:
+        self.rules = rules
+        self.phrases: PhraseIndex[Entry] = PhraseIndex()  # whole findings; an empty entry is ignored text
+        self.qualities: PhraseIndex[Entry] = PhraseIndex()  # words that need a structure: "enlarged"
+        self.normal_wording: PhraseIndex[Entry] = PhraseIndex()
+        self.has_punctuated_phrase = False
+
+        # Names that the rules' anatomy lacks, and the organs that each structure belongs to.
+        self._own_names: dict[Words, None] = {}
+        self.organs_of: dict[Words, list[str]] = {}
+        for organ in content["organs"]:
+            names = [organ, *content.get("organ_names", {}).get(organ, ())]
+            for structure in self._structures(names):
+                self.organs_of.setdefault(structure, []).append(organ)
+        self._add_patterns(content.get("patterns", {}))
+        self.sites = _site_index(rules, tuple(self._own_names))
+        self._add_phrases(content["organs"])
+        for words in rules.readings(content.get("ignore", ())):
+            self.phrases.setdefault(words, Entry())
+
+    def _structures(self, names: Iterable[str]) -> list[Words]:
+        structures: dict[Words, None] = {}
+        for words in sorted(self.rules.readings(list(names))):
+            if words in self.rules.anatomy:
+                structures[words] = None
+            elif words in self.rules.structures_named:
+                structures.update(dict.fromkeys(self.rules.structures_named[words]))
+            else:
+                structures[words] = self._own_names[words] = None
+        return list(structures)
+
+    def _add_patterns(self, patterns: Mapping[str, Any]) -> None:
+        for organ, concepts in patterns.items():
+            for concept, pairs in concepts.items():
+                for pair in pairs:
+                    owners: list[Owner] = [*self._structures(pair.get("sites", ()))] or [organ]
+                    for words in self.rules.readings(pair["words"]):
+                        for owner in owners:
+                            self.qualities.setdefault(words, Entry()).add(owner, (organ, concept))
+
+    def _add_phrases(self, organs: Mapping[str, Mapping[str, Iterable[str]]]) -> None:
+        entries: dict[tuple[Words, bool], Entry] = {}
+        for organ, concepts in organs.items():
+            for concept, phrases in concepts.items():
+                for phrase in phrases:
+                    words = self.rules.words(phrase.strip(" .,;:"))
+                    if not words:
+                        raise DlossError(f"The phrase {phrase!r} of {organ}/{concept} holds no word.")
+                    self.has_punctuated_phrase |= not all(map(str.isalnum, words))
+                    entries.setdefault((words, concept == NORMAL), Entry()).add(organ, (organ, concept))
+                    if concept != NORMAL:
+                        self._add_parted_form(words, (organ, concept))
+
+        known = {
+            organ for name, found in self.organs_of.items() if name in self.rules.anatomy for organ in found
+        }
+        for (words, is_normal), entry in entries.items():
+            if len(entry.by_owner) == 1:
+                ((organ, entry.alone),) = entry.by_owner.items()  # type: ignore[assignment]
+                is_generic = is_normal or words in self.rules.generic_findings
+                entry.needs_no_owner = not (is_generic and (organ in known or len(organs) > 1))
+            (self.normal_wording if is_normal else self.phrases).setdefault(words, entry)
+
+        abnormal = Entry({organ: [(organ, NORMAL)] for organ in organs if NORMAL in organs[organ]})
+        abnormal.is_abnormal_word = True
+        for words in self.rules.abnormal_words if abnormal.by_owner else ():
+            self.normal_wording.setdefault(words, abnormal)
+
+    def _add_parted_form(self, words: Words, concept: Concept) -> None:
+        """Let "enlarged heart" match "the heart is enlarged", and "renal cyst" "a cyst in the kidney"."""
+        sites = self.sites.find(words)
+        if len(sites) != 1 or (sites[0].first > 0) == (sites[0].last < len(words)):
+            return
+        rest = words[: sites[0].first] + words[sites[0].last :]
+        while rest and (rest[-1] in self.rules.prepositions or rest[-1] in self.rules.open_words):
+            rest = rest[:-1]
+        for structure in sites[0].value if rest else ():
+            if concept[0] in self.organs_of.get(structure, ()):
+                self.qualities.setdefault(rest, Entry()).add(structure, concept)
+
+
+@lru_cache(maxsize=64)
+def _site_index(rules: Rules, own_names: tuple[Words, ...]) -> PhraseIndex[list[Words]]:
+    """Every name of a structure, with the structures that it names."""
+    index: PhraseIndex[list[Words]] = PhraseIndex()
+    for name, structures in rules.structures_named.items():
+        index.setdefault(name, structures)
+    for name in own_names:
+        index.setdefault(name, [name])
+    return index

@@ -1,0 +1,113 @@
+"""Sentences of a report, which may be hard-wrapped, in capitals, or a list without full stops."""
+
+import re
+from collections.abc import Iterator
+from itertools import pairwise
+
+from dloss_hf.concepts.headings import Heading, find_headings
+from dloss_hf.concepts.rules import Rules, load_rules
+
+_STOP = re.compile(r"[.!?\u3002]+[\"')\]\u201d]*,?")
+_LINE = re.compile(r"[^\n\r\f\u2028\u2029]+")
+_BULLET = re.compile(r"\s*(?:[-*\u2022\u2013]\s|\u2022|-(?=[A-Z])|\(?\d{1,2}[.)]\s)")
+_LAST_WORD = re.compile(r"[\w.]*\Z")
+_NEXT_CHARACTER = re.compile(r"\s*(\S?)")
+_UNITS = ("cm", "mm", "ml", "cc", "mg")
+_LOOK_BACK = 24
+
+
+def sentence_spans(text: str, rules: Rules | None = None) -> list[tuple[int, int]]:
+    """The (start, end) of each sentence, without outer white space. A heading opens a sentence."""
+    rules = rules or load_rules()
+    spans = []
+    for start, end in pairwise(sentence_cuts(text, rules, find_headings(text, rules))):
+        piece = text[start:end]
+        if stripped := piece.strip():
+            start += len(piece) - len(piece.lstrip())
+            spans.append((start, start + len(stripped)))
+    return spans
+
+
+def sentence_cuts(text: str, rules: Rules, headings: list[Heading]) -> list[int]:
+    """The offsets that part sentences, with 0 and the text's length."""
+    cuts = {0, len(text), *_line_cuts(text, rules)}
+    for heading in headings:
+        cuts.add(_with_markup(text, heading.start))
+        if text[heading.end - 1] != ":":
+            cuts.add(heading.end)
+    previous = 0
+    for stop in _STOP.finditer(text):
+        if _ends_sentence(text, stop, previous, rules):
+            previous = stop.end()
+            cuts.add(previous)
+    return sorted(cuts)
+
+
+def _with_markup(text: str, start: int) -> int:
+    """Where a heading starts with the bullet, number or emphasis mark before it."""
+    before = text[max(0, start - _LOOK_BACK) : start]
+    markup = re.search(r"(?:(?<!\S)\d{1,2}[.)] +|(?<!\S)[-#\u2022]+ *)?[*\"'{]*\Z", before)
+    return start - len(markup.group()) if markup else start
+
+
+def _ends_sentence(text: str, stop: re.Match[str], previous: int, rules: Rules) -> bool:
+    start, end = stop.span()
+    touching = text[end : end + 1].strip()
+    if text[start] == "?":
+        return not touching and text[start - 1 : start].strip() != ""  # "?pneumonia" is a hedge
+    if text[start] != ".":
+        return True
+    word = _LAST_WORD.search(text, max(0, start - _LOOK_BACK), start).group()  # type: ignore[union-attr]
+    following = _NEXT_CHARACTER.match(text, end).group(1)  # type: ignore[union-attr]
+    if touching.isdigit() and end == start + 1:
+        return word.isalpha() and len(word) > 2
+    if word.isdigit() and len(word) < 3:
+        before = text[max(previous, start - _LOOK_BACK) : start - len(word)].rstrip(" \t(,")
+        return bool(before) and before[-1] not in "\n\r:"  # else it numbers a list's item
+    if word.casefold() in rules.abbreviations:
+        return False
+    if touching.isalpha() and len(word) == 1:
+        return False
+    is_short_form = (
+        (len(word) == 1 and word.isupper()) or word in _UNITS or (len(word) > 2 and word[-2] == ".")
+    )
+    return not (is_short_form and following.islower() and not text[previous : previous + 80].islower())
+
+
+def _line_cuts(text: str, rules: Rules) -> Iterator[int]:
+    lines = [line for line in _LINE.finditer(text) if not line.group().isspace()]
+    if len(lines) < 2:
+        return
+    width = max(len(line.group()) for line in lines)
+    has_stops = any(line.group().rstrip().endswith(".") for line in lines)
+    for line, following in pairwise(lines):
+        this, next_words = line.group().rstrip(), following.group().split(maxsplit=1)
+        gap = text[line.end() : following.start()].replace("\r\n", "\n")
+        is_open = _is_open(this, rules)
+        if len(gap) > 1:
+            ends = not is_open or this.endswith(":")
+        elif _BULLET.match(following.group()):
+            ends = not this.endswith(":") and not (is_open and following.group().lstrip()[0].isdigit())
+        elif is_open or rules.fold(next_words[0]) in rules.list_words:
+            ends = False
+        elif next_words[0][0].isupper() and not next_words[0].isupper():
+            ends = True
+        elif next_words[0][0].islower() and not this.islower():
+            ends = False
+        else:
+            # Letter case says nothing here. A wrapped line had no room left for the next word.
+            had_room = len(this) + len(next_words[0]) < 0.6 * width
+            ends = had_room or (not has_stops and width < 50 and not this.islower())
+        if ends:
+            yield line.end()
+
+
+def _is_open(line: str, rules: Rules) -> bool:
+    """Whether the line stops on a word that cannot end a sentence."""
+    last = rules.fold(line[-_LOOK_BACK:].split()[-1])
+    return (
+        line.endswith((",", ":"))
+        or last in rules.separators
+        or last in rules.prepositions
+        or last in rules.open_words
+    )

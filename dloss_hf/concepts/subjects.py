@@ -1,0 +1,152 @@
+"""Which organ a word such as "cyst", "enlarged" or "unremarkable" is about."""
+
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+
+from dloss_hf.concepts.lexicon import Concept, Entry, Lexicon, Owner
+from dloss_hf.concepts.scope import Segment
+from dloss_hf.concepts.words import Match
+
+_NEAR = 12  # words
+
+
+@dataclass(slots=True)
+class Subject:
+    """One named structure, or a list of them: "the liver, spleen and both kidneys"."""
+
+    first: int
+    last: int
+    sites: list[Match]
+    # Each distinct site once, with its structures and then its organs.
+    owners: dict[tuple[Owner, ...], Match] = field(default_factory=dict)
+
+    def meanings(self, entry: Entry) -> Iterator[tuple[Concept, Match]]:
+        """The entry's concept for each site. A meaning for a structure beats one for its whole organ."""
+        for owners, site in self.owners.items():
+            found = [owner for owner in owners if owner in entry.by_owner]
+            for owner in [owner for owner in found if not isinstance(owner, str)] or found:
+                for concept in entry.by_owner[owner]:
+                    yield concept, site
+
+
+class Subjects:
+    """The structures that one sentence speaks of."""
+
+    def __init__(
+        self, words: Sequence[str], segments: list[Segment], marks: set[int], lexicon: Lexicon
+    ) -> None:
+        """`marks` holds the first word of every finding, quality and normal wording."""
+        self._words, self._segments, self._marks = words, segments, marks
+        self._lexicon, self._rules = lexicon, lexicon.rules
+        self._segment_starts = [segment.first for segment in segments]
+        self.all = self._group([site for site in lexicon.sites.find(words) if not self._is_landmark(site)])
+        self._starts = [subject.first for subject in self.all]
+
+    def candidates(self, match: Match) -> tuple[list[Subject], bool]:
+        """The subjects that `match` may be about, likeliest first, and whether the first is tied to it."""
+        at = bisect_right(self._starts, match.last - 1)
+        before = self.all[at - 1] if at else None
+        after = self.all[at] if at < len(self.all) else None
+        if before and before.last > match.first:
+            return [before], True
+        segment = self._segment_at(match.first)
+        near_before = before if before and before.last > segment.first else None
+        near_after = after if after and after.first < segment.last else None
+        tied_before = near_before is not None and self._is_tight(near_before.last, match.first)
+        if near_after:
+            gap = self._words[match.last : min(near_after.first, match.last + _NEAR)]
+            tied_after = self._is_tight(match.last, near_after.first)
+            is_located = not self._rules.prepositions.isdisjoint(gap)
+            if not near_before:
+                return [near_after], tied_after or is_located
+            if tied_before or not (tied_after or is_located):
+                return [near_before, near_after], tied_before
+            return [near_after] if tied_after else [near_after, near_before], True
+        if near_before:
+            return [near_before], tied_before
+        # An adjective that shares a later noun: "calcified and tortuous aorta".
+        shares_noun = after and not segment.has_verb and self._is_adjective_list(match.last, after.first)
+        if after and not before and self._segment_at(after.first).is_new_clause:
+            return [], False
+        found = [before, after if shares_noun or not before else None]
+        return [subject for subject in found if subject], False
+
+    def _segment_at(self, word: int) -> Segment:
+        return self._segments[max(0, bisect_right(self._segment_starts, word) - 1)]
+
+    def _is_tight(self, first: int, last: int) -> bool:
+        """Whether only a few modifiers stand between two words."""
+        if last - first > 3:
+            return False
+        gap = self._words[first:last]
+        return self._rules.verbs.isdisjoint(gap) and self._rules.prepositions.isdisjoint(gap)
+
+    def _is_adjective_list(self, first: int, last: int) -> bool:
+        return (
+            last - first <= 5
+            and self._rules.with_words.isdisjoint(self._words[first:last])
+            and (
+                self._rules.verbs.isdisjoint(self._words[first:last]) and not self._segment_at(last).has_verb
+            )
+        )
+
+    def _is_landmark(self, site: Match) -> bool:
+        """Whether a structure only says where something else is: "adjacent to the liver"."""
+        for word in reversed(self._words[max(0, site.first - 6) : site.first]):
+            if word in self._rules.landmark_words:
+                return True
+            if word not in self._rules.filler_words and word not in self._rules.prepositions:
+                return False
+        return False
+
+    def _group(self, sites: list[Match]) -> list[Subject]:
+        lists: list[list[Match]] = []
+        for site in sites:
+            if lists and self._is_list_gap(lists[-1][-1].last, site.first):
+                lists[-1].append(site)
+            else:
+                lists.append([site])
+        subjects = []
+        for listed in lists:
+            cut = self._clause_break(listed)
+            for part in filter(None, (listed[:cut], listed[cut:])):
+                subject = Subject(part[0].first, part[-1].last, part)
+                for site in part:
+                    organs = (organ for name in site.value for organ in self._lexicon.organs_of.get(name, ()))
+                    subject.owners.setdefault((*site.value, *organs), site)
+                subjects.append(subject)
+        return subjects
+
+    def _is_list_gap(self, first: int, last: int) -> bool:
+        rules = self._rules
+        if last - first > 7 or any(at in self._marks for at in range(first, last)):
+            return False
+        gap = self._words[first:last]
+        unknown = sum(word not in rules.list_words and word not in rules.filler_words for word in gap)
+        if rules.list_words.isdisjoint(gap):
+            return not gap
+        return unknown == 0 or (
+            unknown <= 2
+            and all(word.isalpha() or word in rules.list_words for word in gap)
+            and rules.own_words.intersection(gap) <= rules.list_words | rules.filler_words
+        )
+
+    def _clause_break(self, sites: list[Match]) -> int:
+        """Where a seeming list is two clauses: "there is a cyst in the liver and the spleen is normal"."""
+        joints = [at for at, (a, b) in enumerate(pairwise(sites), 1) if a.last < b.first]
+        if not joints:
+            return 0
+        opening, closing = self._segment_at(sites[0].first), self._segment_at(sites[-1].last - 1)
+        before = range(max(opening.first, sites[0].first - _NEAR), sites[0].first)
+        after = range(sites[-1].last, min(closing.last, sites[-1].last + 4))
+        words, verbs = self._words, self._rules.verbs
+        verb_before = any(words[at] in verbs for at in before)
+        if not (verb_before or any(at in self._marks for at in before)):
+            return 0
+        verb_after = any(words[at] in verbs for at in after)
+        by_comma = "," in closing.joint and (len(joints) == 1 or closing.joint == {","})
+        if verb_after and (verb_before or by_comma):
+            return joints[0]
+        return joints[0] if by_comma and any(at in self._marks for at in after) else 0
