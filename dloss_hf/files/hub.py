@@ -1,0 +1,85 @@
+"""Reading from the Hub, and uploads that are private unless public is asked for."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from dloss_hf.files.errors import DlossError
+
+
+def fetch_file(source: str | Path, filename: str) -> Path:
+    """`source` itself if it is a file; else `filename` in that folder or Hub repository."""
+    path = Path(source).expanduser()
+    if path.is_file():
+        return path
+    if path.is_dir():
+        if not (path / filename).is_file():
+            raise DlossError(f"The folder {source} holds no {filename}.")
+        return path / filename
+    # A mistyped local path must not be sent to the Hub.
+    if isinstance(source, Path) or source.count("/") != 1 or path.suffix == ".json" or path.parent.is_dir():
+        raise DlossError(f"{source} does not exist. Give a file, a folder or a Hub id such as 'owner/name'.")
+
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download(source, filename))
+    except Exception as error:  # The client's errors share no base class across its releases.
+        raise DlossError(
+            f"{source} is no local path, and its {filename} could not be read from the Hub "
+            f"({type(error).__name__}). Check the name, and run `hf auth login` for a private repository."
+        ) from error
+
+
+def ensure_repository(repo_id: str, *, private: bool = True, token: str | None = None) -> str:
+    """Create the repository if it is missing, and return its full id."""
+    from huggingface_hub import HfApi
+    from huggingface_hub.errors import HfHubHTTPError
+
+    api = HfApi(token=token)
+    try:
+        return api.create_repo(repo_id, private=private).repo_id
+    except HfHubHTTPError:
+        full_id = api.create_repo(repo_id, private=private, exist_ok=True).repo_id
+    # An existing repository keeps its visibility, whatever the request says.
+    if private and api.repo_info(full_id).private is False:
+        raise DlossError(
+            f"{full_id} already exists and is public, so nothing was uploaded. Make it private, choose "
+            "another name, or ask for a public upload with private=False (hub_private_repo=False)."
+        )
+    return full_id
+
+
+def upload_files(
+    repo_id: str,
+    files: Mapping[str, Path],
+    *,
+    commit_message: str,
+    token: str | None = None,
+    revision: str | None = None,
+    blocking: bool = True,
+) -> Any:
+    """One commit that holds `files`, keyed by their paths in the repository, and nothing else."""
+    from huggingface_hub import CommitOperationAdd, HfApi
+
+    api = HfApi(token=token)
+    if revision not in (None, "main") and not str(revision).startswith("refs/"):
+        api.create_branch(repo_id, branch=str(revision), exist_ok=True)
+    operations = [CommitOperationAdd(name, str(path)) for name, path in files.items()]
+    commit: Any = api.create_commit
+    return commit(
+        repo_id, operations, commit_message=commit_message, revision=revision, run_as_future=not blocking
+    )
+
+
+def push_files(
+    repo_id: str,
+    files: Mapping[str, Path],
+    *,
+    private: bool = True,
+    token: str | None = None,
+    commit_message: str = "Upload with dloss-hf",
+) -> str:
+    """Create the repository, upload `files`, and return the commit's address."""
+    full_id = ensure_repository(repo_id, private=private, token=token)
+    return upload_files(full_id, files, commit_message=commit_message, token=token).commit_url

@@ -1,0 +1,52 @@
+"""The loss as one function of logits, for hand-written loops."""
+
+from collections.abc import Mapping
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from dloss_hf.files.errors import DlossError
+from dloss_hf.heads.alignment import require_logits, same_length_columns
+from dloss_hf.heads.dense import dense_scores
+from dloss_hf.loss.config import DiagnosticLossConfig
+from dloss_hf.loss.objective import term_sums, weigh_terms
+from dloss_hf.loss.scores import find_scored_positions, predicted_labels
+from dloss_hf.loss.target_batch import TargetBatch
+
+
+def diagnostic_loss(
+    logits: Tensor,
+    labels: Tensor,
+    targets: Mapping[str, Tensor],
+    config: DiagnosticLossConfig | None = None,
+    *,
+    shift: bool = True,
+    num_examples: Tensor | float | None = None,
+) -> Tensor:
+    """The float32 scalar to add to the model's cross-entropy.
+
+    Args:
+        logits: [B, T, V], of any float type, as the model returned them.
+        labels: [B, T], as the model was given them, with -100 where there is no label.
+        targets: the `dloss_targets` entry of a batch from `DiagnosticDataCollator`.
+        config: the config that the collator was given.
+        shift: true for a decoder-only model, whose logits at t predict the label at t + 1. False for an
+            encoder-decoder.
+        num_examples: what to divide by; by default this batch's reports with a target. Under gradient
+            accumulation, give the sum of `targets["examples"]` over the whole window.
+    """
+    config = config or DiagnosticLossConfig()
+    if config.abnormal_weight != 1:
+        raise DlossError(
+            "abnormal_weight changes cross-entropy, which diagnostic_loss does not compute. Use "
+            "DiagnosticTrainer, or weight your own cross-entropy by targets['label_weight'] and pass a "
+            "config with abnormal_weight=1 here."
+        )
+    device = require_logits(logits).device
+    batch = cast(TargetBatch, {name: tensor.to(device) for name, tensor in targets.items()})
+    labels = predicted_labels(labels.to(device), shift)
+    scored = find_scored_positions(labels, batch)
+    scores = dense_scores(logits, same_length_columns(logits, labels, scored, shift), scored)
+    examples = batch["examples"].sum() if num_examples is None else torch.as_tensor(num_examples).to(device)
+    return weigh_terms(term_sums(scores, scored, batch, config), config) / torch.where(examples > 0, examples, 1)
