@@ -7,6 +7,8 @@ from dloss_hf._version import __version__
 
 if TYPE_CHECKING:
     from dloss_hf.concepts.vocabulary import ConceptVocabulary
+    from dloss_hf.evaluation.compare import compare_reports
+    from dloss_hf.evaluation.evaluate import evaluate_reports
     from dloss_hf.files.errors import DlossError
     from dloss_hf.targets.label_files import LabelFile
 
@@ -15,6 +17,8 @@ _HOMES = {
     "ConceptVocabulary": "concepts.vocabulary",
     "DlossError": "files.errors",
     "LabelFile": "targets.label_files",
+    "compare_reports": "evaluation.compare",
+    "evaluate_reports": "evaluation.evaluate",
 }
 
 __all__ = [
@@ -22,6 +26,8 @@ __all__ = [
     "DlossError",
     "LabelFile",
     "__version__",
+    "compare_reports",
+    "evaluate_reports",
 ]
 
 

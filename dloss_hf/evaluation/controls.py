@@ -1,0 +1,110 @@
+"""What a good-looking score can hide: empty outputs, one report for every image, too few studies."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from itertools import groupby, pairwise
+from typing import Any
+
+from dloss_hf.evaluation.metric_names import TITLES
+from dloss_hf.evaluation.overlap import is_empty, tokenized
+from dloss_hf.evaluation.predictions import Run
+
+FEW_STUDIES = 30
+_FEW_FINDINGS = 10
+_LEAST_STUDIES_TO_COLLAPSE = 5
+_COLLAPSED_COMMONEST_SHARE = 0.5
+_COLLAPSED_VARIETY = 0.05  # distinct predictions for each distinct reference
+_MANY_EMPTY = 0.01
+
+
+def variety(run: Run) -> dict[str, float]:
+    """A study's organ rows count as one report: many livers rightly get the same sentence."""
+    plain = {text: tokenized(text) for text in {report.prediction for report in run.reports}}
+    reports = Counter(
+        tuple((row.organ, plain[row.prediction]) for row in rows)
+        for _, rows in groupby(run.reports, key=lambda report: report.id)
+    )
+    return {
+        "empty_share": sum(is_empty(report.prediction) for report in run.reports) / len(run.reports),
+        "distinct_reports": len(reports),
+        "distinct_share": len(reports) / reports.total(),
+        "commonest_share": max(reports.values()) / reports.total(),
+    }
+
+
+def constant_predictions(run: Run) -> list[str]:
+    """What a model blind to the image could write: for each organ, its most typical reference."""
+    references: dict[str, Counter[str]] = defaultdict(Counter)
+    for report in run.reports:
+        references[report.organ][report.reference] += 1
+    typical = {organ: _most_typical(texts) for organ, texts in references.items()}
+    return [typical[report.organ] for report in run.reports]
+
+
+def _most_typical(texts: Counter[str]) -> str:
+    """The text whose word pairs overlap most with those of all the texts, for its length."""
+
+    def word_pairs(text: str) -> set[tuple[str, str]]:
+        return set(pairwise(["", *tokenized(text).split()]))
+
+    frequencies: Counter[tuple[str, str]] = Counter()
+    for text, repeats in texts.items():
+        frequencies.update(dict.fromkeys(word_pairs(text), repeats))
+    mean_length = frequencies.total() / texts.total()
+
+    def overlap(text: str) -> float:
+        pairs = word_pairs(text)
+        return sum(frequencies[pair] for pair in pairs) / max(len(pairs), mean_length)
+
+    return max(texts, key=overlap)
+
+
+def data_warnings(studies: int, true_findings: int | None, with_cider: bool) -> list[str]:
+    """Warnings about the test set, which hold for every model scored on it."""
+    warnings = []
+    if studies < FEW_STUDIES:
+        cider = " CIDEr weighs words by their rarity in these references, so on one row it is 0."
+        warnings.append(
+            f"Too few studies ({studies}): under {FEW_STUDIES}, scores and intervals mean little."
+            + cider * with_cider
+        )
+    if true_findings is not None and true_findings < _FEW_FINDINGS:
+        warnings.append(
+            f"Too few true findings ({true_findings}): the finding scores mean little, and 0 / 0 is shown as 0. "
+            "Check that the vocabulary fits these reports."
+        )
+    return warnings
+
+
+def model_warnings(
+    run: Run, scores: Mapping[str, Any], constant: Mapping[str, float], studies: int
+) -> list[str]:
+    warnings = []
+    if collapse := _collapse(run, scores["commonest_share"], studies):
+        warnings.append(f"The model seems to have collapsed: {collapse}.")
+    if scores["empty_share"] >= _MANY_EMPTY:
+        warnings.append(
+            f"{scores['empty_share']:.1%} of the outputs are empty. They score 0 and stay in every mean."
+        )
+    beaten = [TITLES[metric] for metric, value in constant.items() if value > scores[metric]]
+    if beaten and studies >= FEW_STUDIES:
+        warnings.append(f"A constant report, which ignores the image, scores higher on {listed(beaten)}.")
+    return warnings
+
+
+def listed(names: Sequence[str]) -> str:
+    return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
+
+
+def _collapse(run: Run, commonest_share: float, studies: int) -> str | None:
+    if studies < _LEAST_STUDIES_TO_COLLAPSE:
+        return None
+    if commonest_share >= _COLLAPSED_COMMONEST_SHARE:
+        return f"{commonest_share:.0%} of the studies get the same report"
+    # Studies with different sets of organs look distinct above, even if each organ has one sentence.
+    written = len({(report.organ, report.prediction) for report in run.reports})
+    wanted = len({(report.organ, report.reference) for report in run.reports})
+    organs = len({report.organ for report in run.reports})
+    if written < _COLLAPSED_VARIETY * wanted or written == organs < wanted:
+        return f"it wrote {written:,} distinct texts where the references have {wanted:,}"
+    return None

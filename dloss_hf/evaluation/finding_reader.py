@@ -1,0 +1,63 @@
+"""Which findings a row states, and where in its text."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from dloss_hf.concepts.mention import NORMAL
+from dloss_hf.concepts.vocabulary import ConceptVocabulary
+from dloss_hf.evaluation.predictions import Run
+from dloss_hf.files.errors import DlossError
+
+Finding = tuple[str, str]  # (organ, concept)
+
+UNCERTAIN_POLICIES = ("absent", "present")
+
+
+class Stated(NamedTuple):
+    finding: int  # an index into `FindingReader.findings`
+    start: int
+    end: int
+
+
+class FindingReader:
+    """Tags each distinct text once. An organ row can state only the findings of its own organ."""
+
+    def __init__(
+        self, vocabulary: ConceptVocabulary, uncertain: str = "absent", only: Iterable[Finding] | None = None
+    ) -> None:
+        if uncertain not in UNCERTAIN_POLICIES:
+            raise DlossError(f"uncertain must be 'absent' or 'present', not {uncertain!r}.")
+        self.vocabulary = vocabulary
+        every = [(organ, concept) for organ, concepts in vocabulary.organs.items() for concept in concepts]
+        scored = set(every if only is None else only)
+        self.findings = [finding for finding in every if finding in scored and finding[1] != NORMAL]
+        if not self.findings:
+            raise DlossError(f"There is no finding to score in {vocabulary.name!r}, apart from {NORMAL!r}.")
+        self._numbers = {finding: number for number, finding in enumerate(self.findings)}
+        self._statuses = {"present", "uncertain"} if uncertain == "present" else {"present"}
+        self._stated: dict[tuple[str, str], tuple[Stated, ...]] = {}
+
+    def organs(self, run: Run) -> list[str]:
+        """Each row's organ as the vocabulary spells it; "" for a whole report."""
+        spellings = {"": ""}
+        for report in run.reports:
+            if report.organ not in spellings:
+                try:
+                    spellings[report.organ] = self.vocabulary.find_organ(report.organ)
+                except DlossError as error:
+                    raise DlossError(f"{run.where(report)}: {error}") from error
+        return [spellings[report.organ] for report in run.reports]
+
+    def stated(self, text: str, organ: str) -> tuple[Stated, ...]:
+        if (text, organ) not in self._stated:
+            self._stated[text, organ] = self._read(text, organ)
+        return self._stated[text, organ]
+
+    def _read(self, text: str, organ: str) -> tuple[Stated, ...]:
+        return tuple(
+            Stated(self._numbers[mention.organ, mention.concept], mention.start, mention.end)
+            for mention in self.vocabulary.tag(text, organ or None)
+            if mention.status in self._statuses
+            and organ in ("", mention.organ)
+            and (mention.organ, mention.concept) in self._numbers
+        )

@@ -1,0 +1,127 @@
+"""Precision, recall and F1 of findings, with the controls that show what the image contributed.
+
+The unit is one finding of one study, for whole reports and for organ rows alike.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from dloss_hf.evaluation.finding_reader import Finding, FindingReader
+from dloss_hf.evaluation.predictions import Run
+from dloss_hf.evaluation.progress import progress_if_slow
+from dloss_hf.evaluation.statistics import Scores, Statistics, ratio
+from dloss_hf.files.errors import DlossError
+
+
+class FindingScorer:
+    """The truth of one test set: a label table if there is one, or else the tagged references."""
+
+    def __init__(self, run: Run, reader: FindingReader, labels: Mapping[str, set[Finding]] | None) -> None:
+        self.reader = reader
+        self.row_organs = reader.organs(run)
+        self.study_index = run.study_index()
+        self._shape = (int(self.study_index[-1]) + 1, len(reader.findings))
+        self._organs = list(dict.fromkeys(organ for organ, _ in reader.findings))
+        self._organ_of = np.array([self._organs.index(organ) for organ, _ in reader.findings])
+        # [studies, organs]: whether the model was asked about that organ of that study.
+        self._asked = np.zeros((self._shape[0], len(self._organs)), dtype=bool)
+        for number, organ in enumerate(self._organs):
+            self._asked[self.study_index[np.isin(self.row_organs, ["", organ])], number] = True
+        # [studies, findings]
+        self.truth = (
+            self._stated([row.reference for row in run.reports])
+            if labels is None
+            else self._labelled(run, labels)
+        )
+        self._truth_asked = self.truth & self._asked[:, self._organ_of]
+
+    def statistics(self, run: Run) -> Statistics:
+        stated = self._stated([report.prediction for report in run.reports])
+        blocks = [stated & self.truth, stated, self.truth, self._truth_asked, self._asked]
+        return Statistics(
+            sparse.hstack([sparse.csr_matrix(block) for block in blocks], "csr", float), self._score
+        )
+
+    def best_constant_f1(self) -> float:
+        """The F1 of listing the same findings for every study, with the list chosen as well as it can be."""
+        correct = self._truth_asked.sum(axis=0)
+        stated = self._asked.sum(axis=0)[self._organ_of]
+        order = np.argsort(-ratio(correct, stated), kind="stable")
+        return float(ratio(2 * correct[order].cumsum(), stated[order].cumsum() + self.truth.sum()).max())
+
+    def breakdown(self, statistics: Sequence[Statistics]) -> dict[str, list[dict[str, Any]]]:
+        """Scores by concept and by organ, the commonest first. Several runs' counts are averaged."""
+        totals = np.mean([np.asarray(one.per_study.sum(axis=0)).ravel() for one in statistics], axis=0)
+        counts = np.array(self._counts(totals))
+        concepts = [
+            {"organ": organ, "concept": concept, **_summary(counts[:, number])}
+            for number, (organ, concept) in enumerate(self.reader.findings)
+        ]
+        organs = [
+            {"organ": organ, **_summary(counts[:, self._organ_of == number].sum(axis=1))}
+            for number, organ in enumerate(self._organs)
+        ]
+        return {
+            name: sorted(
+                (row for row in rows if row["support"] or row["stated"]), key=lambda row: -row["support"]
+            )
+            for name, rows in [("per_concept", concepts), ("per_organ", organs)]
+        }
+
+    def _counts(self, totals: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+        """Each [..., findings]: correct, stated, true, and correct by chance."""
+        correct, stated, true, true_asked, asked = np.split(totals, self._shape[1] * np.arange(1, 5), axis=-1)
+        # Shuffling an organ's texts over the studies that have the organ keeps `stated` and `true`, and
+        # makes this many correct on average. So the mean F1 over all shuffles needs no random draw.
+        return correct, stated, true, ratio(stated * true_asked, asked[..., self._organ_of])
+
+    def _score(self, totals: np.ndarray) -> Scores:
+        counts = self._counts(totals)
+        micro = _rates(*(count.sum(axis=-1) for count in counts))
+        each = _rates(*counts)
+        occurs = counts[2] > 0
+        return {f"finding_{name}": value for name, value in micro.items()} | {
+            f"finding_macro_{name}": ratio((each[name] * occurs).sum(axis=-1), occurs.sum(axis=-1))
+            for name in ("f1", "precision", "recall")
+        }
+
+    def _stated(self, texts: Sequence[str]) -> np.ndarray:
+        stated = np.zeros(self._shape, dtype=bool)
+        rows = zip(
+            progress_if_slow(texts, "Findings"), self.row_organs, self.study_index.tolist(), strict=True
+        )
+        for text, organ, study in rows:
+            for mention in self.reader.stated(text, organ):
+                stated[study, mention.finding] = True
+        return stated
+
+    def _labelled(self, run: Run, labels: Mapping[str, set[Finding]]) -> np.ndarray:
+        truth = np.zeros(self._shape, dtype=bool)
+        numbers = {finding: number for number, finding in enumerate(self.reader.findings)}
+        for report, study in zip(run.reports, self.study_index.tolist(), strict=True):
+            if report.id not in labels:
+                raise DlossError(
+                    f"{run.where(report)}: id {report.id!r} is not in the label table. "
+                    "Add it there, or check that both files use the same kind of id."
+                )
+            truth[study, [numbers[finding] for finding in labels[report.id]]] = True
+        return truth
+
+
+def _rates(correct: np.ndarray, stated: np.ndarray, true: np.ndarray, by_chance: np.ndarray) -> Scores:
+    return {
+        "f1_earned": ratio(2 * (correct - by_chance), stated + true),
+        "f1": ratio(2 * correct, stated + true),
+        "f1_shuffled": ratio(2 * by_chance, stated + true),
+        "precision": ratio(correct, stated),
+        "recall": ratio(correct, true),
+    }
+
+
+def _summary(counts: np.ndarray) -> dict[str, Any]:
+    rates = {name: float(value) for name, value in _rates(*counts).items()}
+    stated = float(counts[1])
+    return {"support": int(counts[2]), "stated": int(stated) if stated.is_integer() else stated, **rates}

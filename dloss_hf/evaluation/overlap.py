@@ -1,0 +1,84 @@
+"""BLEU-4, ROUGE-L and CIDEr: pycocoevalcap's own counts for each (reference, prediction) pair."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+
+from dloss_hf.evaluation.statistics import with_row_count
+from dloss_hf.files.errors import import_extra
+from dloss_hf.evaluation.progress import progress_if_slow
+
+Pair = tuple[str, str]  # (reference, prediction)
+
+_TOKEN = re.compile(r"\w+|\S")
+_WORD_CHARACTER = re.compile(r"[^\W_]")
+_CIDER_CHUNK = 1000  # pairs whose n-gram tables are in memory at once
+
+
+def is_empty(prediction: str) -> bool:
+    return _WORD_CHARACTER.search(prediction) is None
+
+
+def tokenized(text: str) -> str:
+    """Lower case, split at white space and punctuation, with the punctuation kept as tokens."""
+    return " ".join(_TOKEN.findall(text.lower()))
+
+
+def bleu_statistics(pairs: Sequence[Pair]) -> np.ndarray:
+    """[pairs, 10]: both lengths, then the matched and the written n-grams for n = 1 to 4."""
+    bleu = import_extra("pycocoevalcap.bleu.bleu_scorer", "metrics")
+    statistics = np.empty((len(pairs), 10))
+    cooked_for, cooked = None, None
+    for index, (reference, prediction) in enumerate(progress_if_slow(pairs, "BLEU-4")):
+        if reference != cooked_for:
+            cooked_for, cooked = reference, bleu.cook_refs([reference])
+        counts = bleu.cook_test(prediction, cooked, eff="closest")
+        statistics[index] = [counts["testlen"], counts["reflen"], *counts["correct"], *counts["guess"]]
+    return statistics
+
+
+def bleu_score(totals: np.ndarray) -> np.ndarray:
+    # The two small constants are the COCO scorer's. They matter only where a count is 0.
+    precisions = (totals[..., 2:6] + 1e-15) / (totals[..., 6:10] + 1e-9)
+    length_ratio = (totals[..., 0] + 1e-15) / (totals[..., 1] + 1e-9)
+    return precisions.prod(axis=-1) ** 0.25 * np.exp(np.minimum(1 - 1 / length_ratio, 0))
+
+
+def rouge_statistics(pairs: Sequence[Pair]) -> np.ndarray:
+    rouge = import_extra("pycocoevalcap.rouge.rouge", "metrics").Rouge()
+    return with_row_count(
+        [
+            rouge.calc_score([prediction], [reference])
+            for reference, prediction in progress_if_slow(pairs, "ROUGE-L")
+        ]
+    )
+
+
+def cider_statistics(pairs: Sequence[Pair], references: Sequence[str]) -> np.ndarray:
+    """`references` is the whole test set, repeats included: it sets the weight of each n-gram."""
+    cider = import_extra("pycocoevalcap.cider.cider_scorer", "metrics")
+    scorer = cider.CiderScorer()
+    frequencies: dict[tuple[str, ...], float] = defaultdict(float)
+    for reference, repeats in Counter(references).items():
+        for ngram in cider.precook(reference):
+            frequencies[ngram] += repeats
+    scorer.document_frequency = _ReadOnlyCounts(frequencies)
+    size = min(_CIDER_CHUNK, len(references))
+    scores = []
+    for start in progress_if_slow(range(0, len(pairs), size), "CIDEr"):
+        chunk = pairs[start : start + size]
+        cooked = {reference: cider.cook_refs([reference]) for reference in {pair[0] for pair in chunk}}
+        scorer.ctest = [cider.cook_test(prediction) for _, prediction in chunk]
+        # The scorer takes the corpus size from this list, and scores only as many entries as `ctest` has.
+        scorer.crefs = [cooked[reference] for reference, _ in chunk] + [None] * (len(references) - len(chunk))
+        scores.extend(scorer.compute_cider())
+    return with_row_count(scores)
+
+
+class _ReadOnlyCounts(dict[tuple[str, ...], float]):
+    """Unlike the scorer's defaultdict, this does not grow with every n-gram that a model writes."""
+
+    def __missing__(self, key: tuple[str, ...]) -> float:
+        return 0.0

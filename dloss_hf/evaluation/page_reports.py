@@ -1,0 +1,59 @@
+"""The reports that the page shows side by side, as compact data for its script."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from dloss_hf.evaluation.finding_reader import Stated
+from dloss_hf.evaluation.findings import FindingScorer
+from dloss_hf.evaluation.predictions import Run
+
+# Plain text, or [text, finding, finding, ...]. The text is cut here, because offsets differ in JavaScript.
+Piece = str | list[str | int]
+
+
+def report_data(baseline: Run, candidate: Run, scorer: FindingScorer | None) -> dict[str, Any]:
+    """Each row is [id, organ, group, reference, baseline, candidate, true findings].
+
+    The three texts are indices into `texts`, which holds each distinct one once.
+    """
+    organs = scorer.row_organs if scorer else [report.organ for report in baseline.reports]
+    numbers: dict[tuple[str, str], int] = {}
+    rows = []
+    for index, (before, after, organ) in enumerate(
+        zip(baseline.reports, candidate.reports, organs, strict=True)
+    ):
+        texts = [
+            numbers.setdefault((text, organ), len(numbers))
+            for text in (before.reference, before.prediction, after.prediction)
+        ]
+        rows.append([before.id, organ, before.group, *texts, _true_findings(scorer, index) if scorer else []])
+    return {
+        "findings": scorer.reader.findings if scorer else [],
+        "texts": [
+            _pieces(text, scorer.reader.stated(text, organ) if scorer else ()) for text, organ in numbers
+        ],
+        "rows": rows,
+    }
+
+
+def _true_findings(scorer: FindingScorer, row: int) -> list[int]:
+    of_study = np.flatnonzero(scorer.truth[scorer.study_index[row]]).tolist()
+    return [
+        finding for finding in of_study if scorer.row_organs[row] in ("", scorer.reader.findings[finding][0])
+    ]
+
+
+def _pieces(text: str, mentions: Sequence[Stated]) -> list[Piece]:
+    starting: dict[int, list[Stated]] = {}
+    for mention in mentions:
+        starting.setdefault(mention.start, []).append(mention)
+    pieces: list[Piece] = []
+    covering: list[Stated] = []
+    for start, end in pairwise(sorted({0, len(text), *starting, *(mention.end for mention in mentions)})):
+        covering = [mention for mention in [*covering, *starting.get(start, [])] if mention.end > start]
+        findings = sorted({mention.finding for mention in covering})
+        pieces.append([text[start:end], *findings] if findings else text[start:end])
+    return pieces

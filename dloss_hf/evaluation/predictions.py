@@ -1,0 +1,187 @@
+"""Generated reports, read from a file or from memory, and lined up across runs."""
+
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from os import PathLike
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dloss_hf.files.errors import DlossError
+from dloss_hf.files.table_cells import fold_name
+from dloss_hf.files.tables import Row, open_table
+
+# ROUGE-L takes time and memory in the product of two lengths. Long real reports have a quarter of this.
+MAX_CHARACTERS = 30_000
+
+ReportSource = str | PathLike[str] | Iterable[Mapping[str, Any]]
+
+
+class Report(NamedTuple):
+    """One row. `organ`, `reference` and `group` are "" where the row has none."""
+
+    id: str
+    organ: str
+    prediction: str
+    reference: str
+    group: str
+    row: int
+
+    @property
+    def label(self) -> str:
+        return f"id {self.id!r}" + (f", organ {self.organ!r}" if self.organ else "")
+
+
+@dataclass(frozen=True)
+class Run:
+    """One model's reports, sorted by id and organ, so that the order of a file changes nothing."""
+
+    name: str
+    reports: list[Report]
+
+    @property
+    def has_references(self) -> bool:
+        return bool(self.reports[0].reference)
+
+    def where(self, report: Report) -> str:
+        return f"{self.name}, row {report.row}"
+
+    def study_index(self) -> np.ndarray:
+        """[rows]: the study of each row, counted from 0. A study's organ rows are adjacent."""
+        ids = [report.id for report in self.reports]
+        return np.cumsum([0, *(later != earlier for earlier, later in pairwise(ids))])
+
+    def subset(self, rows: Sequence[int]) -> "Run":
+        return replace(self, reports=[self.reports[row] for row in rows])
+
+    def groups(self) -> dict[str, list[int]]:
+        """The rows of each group; empty when no grouping was asked for."""
+        rows: dict[str, list[int]] = {}
+        for index, report in enumerate(self.reports):
+            if report.group:
+                rows.setdefault(report.group, []).append(index)
+        return dict(sorted(rows.items()))
+
+
+def read_run(
+    source: ReportSource,
+    *,
+    group_by: str | None = None,
+    skip_unreferenced: bool = False,
+    name: str = "the reports",
+) -> Run:
+    """Read and check one run. `name` stands in messages for rows that come from memory."""
+    if isinstance(source, str | PathLike):
+        name = str(source)
+        table = open_table(name, required=["id", "prediction", *([group_by] if group_by else [])])
+        rows: Iterable[Row] = table
+    else:
+        rows = _memory_rows(source, name)
+    reports = [_report(row, group_by) for row in rows]
+    if not reports:
+        raise DlossError(f"There are no rows in {name}.")
+    if skip_unreferenced and any(report.reference for report in reports):
+        reports = [report for report in reports if report.reference]
+    run = Run(name, reports)
+    _check_references(run)
+    run.reports.sort(key=lambda report: (report.id, report.organ))
+    _check_keys(run)
+    return run
+
+
+def rows_from_texts(predictions: Sequence[str], references: Sequence[str]) -> list[dict[str, Any]]:
+    if len(predictions) != len(references):
+        raise DlossError(
+            f"There are {len(predictions)} predictions for {len(references)} references. Give one of each a report."
+        )
+    pairs = enumerate(zip(predictions, references, strict=True), start=1)
+    return [{"id": number, "prediction": written, "reference": true} for number, (written, true) in pairs]
+
+
+def check_same_rows(first: Run, other: Run) -> None:
+    """Two runs can be compared only on the same studies, organs, references and groups."""
+    if len(first.reports) != len(other.reports) or any(
+        ours[:2] != theirs[:2] for ours, theirs in zip(first.reports, other.reports, strict=True)
+    ):
+        for having, lacking in [(first, other), (other, first)]:
+            known = {report[:2] for report in lacking.reports}
+            extra = [report for report in having.reports if report[:2] not in known]
+            if extra:
+                raise DlossError(
+                    f"{having.where(extra[0])}: {extra[0].label} is not in {lacking.name} "
+                    f"(rows like this: {len(extra):,}). Generate every file from the same table and split."
+                )
+    for ours, theirs in zip(first.reports, other.reports, strict=True):
+        for field in ("reference", "group"):
+            one, two = getattr(ours, field), getattr(theirs, field)
+            if one != two and one.split() != two.split():
+                raise DlossError(
+                    f"{other.where(theirs)}: the {field} of {theirs.label} differs from the one in "
+                    f"{first.where(ours)}. Generate every file from the same table and split."
+                )
+
+
+def _memory_rows(records: Iterable[Mapping[str, Any]], name: str) -> Iterator[Row]:
+    for number, record in enumerate(records, start=1):
+        if not isinstance(record, Mapping):
+            raise DlossError(
+                f"{name}, row {number}: a row must be a dict with 'id' and 'prediction'. "
+                "For plain strings, pass `references` too."
+            )
+        yield Row(number, f"{name}, row {number}", dict(record))
+
+
+def _report(row: Row, group_by: str | None) -> Report:
+    if "prediction" not in row.values and "prediction" not in map(fold_name, row.values):
+        raise DlossError(f"{row.where}: there is no 'prediction'. Write \"\" for an empty output.")
+    for column, value in row.values.items():
+        if isinstance(value, list | dict) and fold_name(column) in ("id", "organ", "prediction", "reference"):
+            raise DlossError(
+                f"{row.where}: {column!r} must be one piece of text, not a {type(value).__name__}."
+            )
+    # Runs repeat ids and references, and interning keeps one copy of each.
+    cells = [sys.intern(row.text(column)) for column in ("id", "organ", "prediction", "reference")]
+    report = Report(
+        cells[0],
+        sys.intern(cells[1].lower()),
+        cells[2],
+        cells[3],
+        row.text(group_by) if group_by else "",
+        row.number,
+    )
+    if not report.id:
+        raise DlossError(f"{row.where}: there is no 'id'. Every row needs the id of its study.")
+    if group_by and not report.group:
+        raise DlossError(f"{row.where}: there is no {group_by!r} to group by. Give every row one.")
+    if max(len(report.prediction), len(report.reference)) > MAX_CHARACTERS:
+        raise DlossError(
+            f"{row.where}: the text is over the limit of {MAX_CHARACTERS:,} characters. A row holds one report."
+        )
+    return report
+
+
+def _check_references(run: Run) -> None:
+    lacking = [report for report in run.reports if not report.reference]
+    if 0 < len(lacking) < len(run.reports):
+        raise DlossError(
+            f"{run.where(lacking[0])}: the 'reference' is missing or empty (rows like this: {len(lacking):,}). "
+            "Fill it in, or leave such rows out with --skip-unreferenced."
+        )
+
+
+def _check_keys(run: Run) -> None:
+    for earlier, later in pairwise(run.reports):
+        if earlier.id != later.id:
+            continue
+        if earlier.organ == later.organ:
+            raise DlossError(
+                f"{run.where(later)}: {later.label} is a duplicate of row {earlier.row}. "
+                "Keep one row for each id and organ."
+            )
+        if not earlier.organ:
+            raise DlossError(
+                f"{run.where(earlier)}: {earlier.label} has no 'organ', but row {later.row} of the same study "
+                "has one. Score whole reports and organ rows in separate files."
+            )

@@ -1,0 +1,152 @@
+"""Every score of one or more runs on one test set, and on each group of its rows."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from dloss_hf.concepts.vocabulary import ConceptVocabulary, as_vocabulary
+from dloss_hf.evaluation import controls
+from dloss_hf.evaluation.finding_reader import FindingReader
+from dloss_hf.evaluation.findings import FindingScorer
+from dloss_hf.evaluation.labels import read_labels
+from dloss_hf.evaluation.metric_names import DEFAULT_METRICS, text_metrics
+from dloss_hf.evaluation.predictions import Run
+from dloss_hf.evaluation.statistics import Statistics
+from dloss_hf.evaluation.text_metrics import TextScorer
+from dloss_hf.files.errors import DlossError
+
+Concepts = str | Path | ConceptVocabulary
+
+_LANGUAGE_SAMPLE = 200
+
+
+class ScoringPlan:
+    """What to score, checked and loaded before any report is read."""
+
+    def __init__(
+        self,
+        concepts: Concepts | None = None,
+        labels: str | PathLike[str] | None = None,
+        metrics: str | Iterable[str] = DEFAULT_METRICS,
+        uncertain: str = "absent",
+    ) -> None:
+        if labels is not None and concepts is None:
+            raise DlossError(
+                "A label table needs a vocabulary to read the predictions with. Give --concepts too."
+            )
+        self.metrics = text_metrics(metrics)
+        self.vocabulary = None if concepts is None else as_vocabulary(concepts)
+        self.labels = None
+        if labels is not None and self.vocabulary is not None:
+            self.labels = read_labels(Path(labels), self.vocabulary, uncertain)
+        self.uncertain = uncertain
+        if not self.metrics and self.new_reader() is None:
+            raise DlossError("There is nothing to score. Give --concepts, or name some --metrics.")
+
+    def new_reader(self) -> FindingReader | None:
+        if self.vocabulary is None:
+            return None
+        return FindingReader(self.vocabulary, self.uncertain, self.labels.findings if self.labels else None)
+
+
+@dataclass(frozen=True)
+class Scored:
+    """The lists have one entry for each run."""
+
+    runs: list[Run]
+    studies: int
+    statistics: list[list[Statistics]]
+    scores: list[dict[str, float]]
+    constant: dict[str, float]
+    finding_scorer: FindingScorer | None
+    warnings: list[str]
+
+    def size(self) -> dict[str, int]:
+        return {"rows": len(self.runs[0].reports), "studies": self.studies}
+
+    def breakdown(self, runs: slice) -> dict[str, list[dict[str, Any]]]:
+        if self.finding_scorer is None:
+            return {}
+        return self.finding_scorer.breakdown([statistics[-1] for statistics in self.statistics[runs]])
+
+    def model_warnings(self, run: int) -> list[str]:
+        return controls.model_warnings(self.runs[run], self.scores[run], self.constant, self.studies)
+
+
+@dataclass(frozen=True)
+class ScoredGroups:
+    overall: Scored
+    groups: dict[str, Scored]
+    not_computed: dict[str, str]
+
+
+def score_runs(runs: list[Run], plan: ScoringPlan) -> ScoredGroups:
+    """The runs hold the same rows. A group scores as it would in a file of its own."""
+    first, reader = runs[0], plan.new_reader()
+    if not first.has_references and plan.labels is None:
+        raise DlossError(
+            f"{first.where(first.reports[0])}: the 'reference' is missing or empty, as in every other row. "
+            "Generate from a table that holds the reports, or give a label table with --labels."
+        )
+    parts = {"": list(range(len(first.reports))), **first.groups()}
+    subsets = {name: [run.subset(rows) for run in runs] for name, rows in parts.items()}
+    # An unknown organ or a missing label is found here, before the slow metrics start.
+    present = plan.labels.present if plan.labels else None
+    findings = {
+        name: FindingScorer(part[0], reader, present) if reader else None for name, part in subsets.items()
+    }
+
+    text, not_computed = None, dict.fromkeys(plan.metrics, "The rows have no reference.")
+    if first.has_references and plan.metrics:
+        overall_constant = controls.constant_predictions(first)
+        group_constants = overall_constant.copy()
+        for name, rows in list(parts.items())[1:]:
+            for row, constant in zip(rows, controls.constant_predictions(subsets[name][0]), strict=True):
+                group_constants[row] = constant
+        text = TextScorer(
+            [report.reference for report in first.reports],
+            [[report.prediction for report in run.reports] for run in runs],
+            plan.metrics,
+            controls=[overall_constant, group_constants],
+        )
+        not_computed = text.not_computed
+    scored = {
+        name: _score(subsets[name], rows, text, findings[name], bool(name)) for name, rows in parts.items()
+    }
+    overall = scored.pop("")
+    if plan.vocabulary is None:
+        not_computed["finding_f1"] = "No vocabulary was given. Add --concepts, such as --concepts chest-xray."
+    else:
+        sample = [report.reference or report.prediction for report in first.reports[:_LANGUAGE_SAMPLE]]
+        overall.warnings.extend(filter(None, [plan.vocabulary.language_warning(sample)]))
+    return ScoredGroups(overall, scored, not_computed)
+
+
+def _score(
+    runs: list[Run],
+    rows: Sequence[int],
+    text: TextScorer | None,
+    findings: FindingScorer | None,
+    is_group: bool,
+) -> Scored:
+    study_index = runs[0].study_index()
+    statistics: list[list[Statistics]] = [[] for _ in runs]
+    constant: dict[str, float] = {}
+    if text is not None:
+        *statistics, overall_constant, group_constant = text.statistics(rows, study_index)
+        constant = _overall(group_constant if is_group else overall_constant)
+    if findings is not None:
+        for run, run_statistics in zip(runs, statistics, strict=True):
+            run_statistics.append(findings.statistics(run))
+        constant["finding_f1"] = findings.best_constant_f1()
+    scores = [_overall(one) | controls.variety(run) for run, one in zip(runs, statistics, strict=True)]
+    studies = int(study_index[-1]) + 1
+    true_findings = int(findings.truth.sum()) if findings else None
+    warnings = controls.data_warnings(studies, true_findings, "cider" in scores[0])
+    return Scored(runs, studies, statistics, scores, constant, findings, warnings)
+
+
+def _overall(statistics: Iterable[Statistics]) -> dict[str, float]:
+    return {metric: value for one in statistics for metric, value in one.overall().items()}
