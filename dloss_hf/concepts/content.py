@@ -8,7 +8,7 @@ from dloss_hf.concepts.mention import NORMAL
 from dloss_hf.concepts.rules import checked_rules
 from dloss_hf.files.errors import DlossError
 
-OPTIONAL_KEYS = ("organ_names", "aliases", "patterns", "ignore", "rules")
+OPTIONAL_KEYS = ("organ_names", "aliases", "patterns", "includes", "ignore", "rules")
 
 Organs = dict[str, dict[str, tuple[str, ...]]]
 
@@ -27,7 +27,7 @@ def checked_content(organs: Any, optional: Mapping[str, Any]) -> dict[str, Any]:
             organ: phrase_list(phrases, f"organ_names/{organ}")
             for organ, phrases in named_parts(names, "organ_names", known).items()
         }
-    for key, check in (("aliases", phrase_list), ("patterns", _checked_patterns)):
+    for key, check in (("aliases", phrase_list), ("patterns", _checked_patterns), ("includes", phrase_list)):
         if part := optional.get(key):
             content[key] = {
                 organ: {
@@ -36,6 +36,9 @@ def checked_content(organs: Any, optional: Mapping[str, Any]) -> dict[str, Any]:
                 }
                 for organ, concepts in named_parts(part, key, known).items()
             }
+    for organ, concepts in content.get("includes", {}).items():
+        for concept, narrower in concepts.items():
+            named_parts(dict.fromkeys(narrower), f"includes/{organ}/{concept}", known[organ])
     if ignore := optional.get("ignore"):
         content["ignore"] = phrase_list(ignore, "ignore")
     if rules := optional.get("rules"):

@@ -7,6 +7,7 @@ from dloss_hf.concepts.rules import Rules, load_rules
 from dloss_hf.concepts.words import TOKEN
 
 HISTORY = "history"
+NOT_FINDINGS = (HISTORY, "comparison", "technique", "recommendation")
 MAX_HEADING_WORDS = 7
 _MAX_HEADING_CHARS = 80
 _COLON = re.compile(r"(?<!\d):|:(?!\d)|\uff1a")

@@ -7,7 +7,7 @@ from typing import Any
 
 from dloss_hf.concepts.mention import NORMAL
 from dloss_hf.concepts.rules import Rules
-from dloss_hf.concepts.words import PhraseIndex, Words
+from dloss_hf.concepts.words import Match, PhraseIndex, Words
 from dloss_hf.files.errors import DlossError
 
 Concept = tuple[str, str]  # organ, concept
@@ -38,6 +38,7 @@ class Lexicon:
         self.qualities: PhraseIndex[Entry] = PhraseIndex()  # words that need a structure: "enlarged"
         self.normal_wording: PhraseIndex[Entry] = PhraseIndex()
         self.has_punctuated_phrase = False
+        self._quality_entries: dict[Words, Entry] = {}
 
         # Names that the rules' anatomy lacks, and the organs that each structure belongs to.
         self._own_names: dict[Words, None] = {}
@@ -49,8 +50,22 @@ class Lexicon:
         self._add_patterns(content.get("patterns", {}))
         self.sites = _site_index(rules, tuple(self._own_names))
         self._add_phrases(content["organs"])
+        self._add_abnormal_words(content["organs"])
+        for words, entry in self._quality_entries.items():
+            self.qualities.setdefault(words, entry)
         for words in rules.readings(content.get("ignore", ())):
             self.phrases.setdefault(words, Entry())
+
+        self.wider: dict[Concept, list[Concept]] = {}
+        for organ, concepts in content.get("includes", {}).items():
+            for concept, narrower in concepts.items():
+                for name in narrower:
+                    self.wider.setdefault((organ, name), []).append((organ, concept))
+
+    def organs_at(self, sites: Iterable[Match]) -> tuple[str, ...]:
+        """The organs that matches of `self.sites` name."""
+        structures = (structure for site in sites for structure in site.value)
+        return tuple(dict.fromkeys(organ for name in structures for organ in self.organs_of.get(name, ())))
 
     def _structures(self, names: Iterable[str]) -> list[Words]:
         structures: dict[Words, None] = {}
@@ -70,7 +85,7 @@ class Lexicon:
                     owners: list[Owner] = [*self._structures(pair.get("sites", ()))] or [organ]
                     for words in self.rules.readings(pair["words"]):
                         for owner in owners:
-                            self.qualities.setdefault(words, Entry()).add(owner, (organ, concept))
+                            self._quality_entries.setdefault(words, Entry()).add(owner, (organ, concept))
 
     def _add_phrases(self, organs: Mapping[str, Mapping[str, Iterable[str]]]) -> None:
         entries: dict[tuple[Words, bool], Entry] = {}
@@ -85,20 +100,31 @@ class Lexicon:
                     if concept != NORMAL:
                         self._add_parted_form(words, (organ, concept))
 
-        known = {
-            organ for name, found in self.organs_of.items() if name in self.rules.anatomy for organ in found
+        anatomical = {
+            o for name, found in self.organs_of.items() if name in self.rules.anatomy for o in found
         }
         for (words, is_normal), entry in entries.items():
             if len(entry.by_owner) == 1:
-                ((organ, entry.alone),) = entry.by_owner.items()  # type: ignore[assignment]
+                ((owner, concepts_meant),) = entry.by_owner.items()
+                # "Cyst" may be listed under the liver alone, but "renal cyst" is no liver finding.
                 is_generic = is_normal or words in self.rules.generic_findings
-                entry.needs_no_owner = not (is_generic and (organ in known or len(organs) > 1))
+                entry.alone = list(concepts_meant)
+                entry.needs_no_owner = not (
+                    is_generic and (owner in anatomical or (is_normal and len(organs) > 1))
+                )
+            if not is_normal and words in self._quality_entries:
+                for owner, concepts_meant in self._quality_entries[words].by_owner.items():
+                    entry.by_owner.setdefault(owner, concepts_meant)
             (self.normal_wording if is_normal else self.phrases).setdefault(words, entry)
 
+    def _add_abnormal_words(self, organs: Mapping[str, Mapping[str, Any]]) -> None:
         abnormal = Entry({organ: [(organ, NORMAL)] for organ in organs if NORMAL in organs[organ]})
         abnormal.is_abnormal_word = True
-        for words in self.rules.abnormal_words if abnormal.by_owner else ():
-            self.normal_wording.setdefault(words, abnormal)
+        if abnormal.by_owner:
+            for words in self.rules.abnormal_words:
+                self.normal_wording.setdefault(words, abnormal)
+            for words in self.rules.false_normal:
+                self.normal_wording.setdefault(words, Entry())
 
     def _add_parted_form(self, words: Words, concept: Concept) -> None:
         """Let "enlarged heart" match "the heart is enlarged", and "renal cyst" "a cyst in the kidney"."""
@@ -110,7 +136,7 @@ class Lexicon:
             rest = rest[:-1]
         for structure in sites[0].value if rest else ():
             if concept[0] in self.organs_of.get(structure, ()):
-                self.qualities.setdefault(rest, Entry()).add(structure, concept)
+                self._quality_entries.setdefault(rest, Entry()).add(structure, concept)
 
 
 @lru_cache(maxsize=64)

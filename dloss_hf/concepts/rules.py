@@ -17,14 +17,19 @@ from dloss_hf.files.versioned import read_versioned
 ENGLISH_FILE = Path(__file__).parent / "data" / "rules" / "english.json"
 
 NEGATION_BEFORE, NEGATION_AFTER = "negation_before", "negation_after"
-HEDGE_BEFORE, HEDGE_AFTER = "uncertainty_before", "uncertainty_after"
-NEGATION_ADJACENT, FALSE_TRIGGER, SCOPE_END = "negation_adjacent", "false_triggers", "scope_ends"
+NEGATION_UNTIL_VERB, NEGATION_OF_ONE_ITEM = "negation_until_verb", "negation_of_one_item"
+NEGATION_ADJACENT = "negation_adjacent"
+HEDGE_BEFORE, HEDGE_AFTER, ALTERNATIVE = "uncertainty_before", "uncertainty_after", "alternatives"
+FALSE_TRIGGER, SCOPE_END = "false_triggers", "scope_ends"
 TRIGGER_KINDS = (
     NEGATION_BEFORE,
     NEGATION_AFTER,
+    NEGATION_UNTIL_VERB,
+    NEGATION_OF_ONE_ITEM,
     NEGATION_ADJACENT,
     HEDGE_BEFORE,
     HEDGE_AFTER,
+    ALTERNATIVE,
     FALSE_TRIGGER,
     SCOPE_END,
 )
@@ -33,6 +38,7 @@ _LISTS = (
     "negative_answers",
     "uncertain_answers",
     "abnormal_words",
+    "false_normal",
     "generic_findings",
     "and_words",
     "or_words",
@@ -40,7 +46,9 @@ _LISTS = (
     "verbs",
     "prepositions",
     "landmark_words",
-    "assertive_words",
+    "assertive_openings",
+    "assertive_endings",
+    "pronouns",
     "filler_words",
     "adverbs",
     "open_words",
@@ -77,6 +85,7 @@ class Rules:
         self.negative_answers = self._phrases("negative_answers")
         self.uncertain_answers = self._phrases("uncertain_answers")
         self.abnormal_words = self._phrases("abnormal_words")
+        self.false_normal = self._phrases("false_normal")
         self.generic_findings = self._phrases("generic_findings")
         self.and_words = self._words("and_words")
         self.or_words = self._words("or_words")
@@ -84,7 +93,9 @@ class Rules:
         self.verbs = self._words("verbs")
         self.prepositions = self._words("prepositions")
         self.landmark_words = self._words("landmark_words")
-        self.assertive_words = self._words("assertive_words")
+        self.assertive_openings = self._words("assertive_openings")
+        self.assertive_endings = self._words("assertive_endings")
+        self.pronouns = self._words("pronouns")
         self.filler_words = self._words("filler_words")
         self.adverbs = self._words("adverbs")
         self.open_words = self._words("open_words")

@@ -6,10 +6,12 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 
 from dloss_hf.concepts.lexicon import Concept, Entry, Lexicon, Owner
-from dloss_hf.concepts.scope import Segment
+from dloss_hf.concepts.segments import Segment
 from dloss_hf.concepts.words import Match
 
-_NEAR = 12  # words
+# Distances, in words.
+_NEAR = 12
+_LIST_GAP = 7
 
 
 @dataclass(slots=True)
@@ -51,7 +53,7 @@ class Subjects:
         after = self.all[at] if at < len(self.all) else None
         if before and before.last > match.first:
             return [before], True
-        segment = self._segment_at(match.first)
+        segment = self.segment_at(match.first)
         near_before = before if before and before.last > segment.first else None
         near_after = after if after and after.first < segment.last else None
         tied_before = near_before is not None and self._is_tight(near_before.last, match.first)
@@ -68,12 +70,12 @@ class Subjects:
             return [near_before], tied_before
         # An adjective that shares a later noun: "calcified and tortuous aorta".
         shares_noun = after and not segment.has_verb and self._is_adjective_list(match.last, after.first)
-        if after and not before and self._segment_at(after.first).is_new_clause:
+        if after and not before and self.segment_at(after.first).is_new_clause:
             return [], False
         found = [before, after if shares_noun or not before else None]
         return [subject for subject in found if subject], False
 
-    def _segment_at(self, word: int) -> Segment:
+    def segment_at(self, word: int) -> Segment:
         return self._segments[max(0, bisect_right(self._segment_starts, word) - 1)]
 
     def _is_tight(self, first: int, last: int) -> bool:
@@ -87,9 +89,7 @@ class Subjects:
         return (
             last - first <= 5
             and self._rules.with_words.isdisjoint(self._words[first:last])
-            and (
-                self._rules.verbs.isdisjoint(self._words[first:last]) and not self._segment_at(last).has_verb
-            )
+            and (self._rules.verbs.isdisjoint(self._words[first:last]) and not self.segment_at(last).has_verb)
         )
 
     def _is_landmark(self, site: Match) -> bool:
@@ -120,25 +120,24 @@ class Subjects:
         return subjects
 
     def _is_list_gap(self, first: int, last: int) -> bool:
+        """Whether two structures are items of one list. An unknown item may stand between them."""
         rules = self._rules
-        if last - first > 7 or any(at in self._marks for at in range(first, last)):
+        if last - first > _LIST_GAP or not self._marks.isdisjoint(range(first, last)):
             return False
-        gap = self._words[first:last]
-        unknown = sum(word not in rules.list_words and word not in rules.filler_words for word in gap)
-        if rules.list_words.isdisjoint(gap):
-            return not gap
-        return unknown == 0 or (
-            unknown <= 2
-            and all(word.isalpha() or word in rules.list_words for word in gap)
-            and rules.own_words.intersection(gap) <= rules.list_words | rules.filler_words
-        )
+        gap = [word for word in self._words[first:last] if word not in rules.filler_words]
+        if not gap or gap[0] not in rules.list_words:
+            return first == last
+        unknown = [word for word in gap if word not in rules.list_words]
+        if len(unknown) == 1 and unknown[0] in rules.prepositions:
+            return "," not in gap  # "in the ureter or within the bladder"
+        return len(unknown) <= 2 and all(word.isalpha() and word not in rules.own_words for word in unknown)
 
     def _clause_break(self, sites: list[Match]) -> int:
         """Where a seeming list is two clauses: "there is a cyst in the liver and the spleen is normal"."""
         joints = [at for at, (a, b) in enumerate(pairwise(sites), 1) if a.last < b.first]
         if not joints:
             return 0
-        opening, closing = self._segment_at(sites[0].first), self._segment_at(sites[-1].last - 1)
+        opening, closing = self.segment_at(sites[0].first), self.segment_at(sites[-1].last - 1)
         before = range(max(opening.first, sites[0].first - _NEAR), sites[0].first)
         after = range(sites[-1].last, min(closing.last, sites[-1].last + 4))
         words, verbs = self._words, self._rules.verbs

@@ -36,6 +36,7 @@ class ConceptVocabulary:
     - `organ_names`: `{organ: [more names for it or its parts]}`.
     - `aliases`: `{organ: {concept: [other names]}}`, such as a label file's column names.
     - `patterns`: `{organ: {concept: [{"sites": [...], "words": [...]}]}}`, for findings stated across words.
+    - `includes`: `{organ: {concept: [narrower concepts]}}`. Where one of those is present, so is the concept.
     - `ignore`: longer phrases that hide a shorter one, as "joint effusion" hides "effusion".
     - `rules`: additions to the English rules, or the rules of another language.
     - `tagger`: a function from a text to its mentions, which replaces the rules.
@@ -49,6 +50,7 @@ class ConceptVocabulary:
         organ_names: Mapping[str, Sequence[str]] | None = None,
         aliases: Mapping[str, Mapping[str, Sequence[str]]] | None = None,
         patterns: Mapping[str, Mapping[str, Sequence[Mapping[str, Sequence[str]]]]] | None = None,
+        includes: Mapping[str, Mapping[str, Sequence[str]]] | None = None,
         ignore: Sequence[str] | None = None,
         rules: Mapping[str, Any] | None = None,
         tagger: Tagger | None = None,
@@ -57,7 +59,9 @@ class ConceptVocabulary:
             raise DlossError(f"The vocabulary's name must be text, not {name!r}.")
         if tagger is not None and not callable(tagger):
             raise DlossError("tagger must be a function that takes a text and returns its mentions.")
-        optional = dict(zip(OPTIONAL_KEYS, (organ_names, aliases, patterns, ignore, rules), strict=True))
+        optional = dict(
+            zip(OPTIONAL_KEYS, (organ_names, aliases, patterns, includes, ignore, rules), strict=True)
+        )
         self.__setstate__({"name": name, "content": checked_content(organs, optional), "tagger": tagger})
 
     def __getstate__(self) -> dict[str, Any]:

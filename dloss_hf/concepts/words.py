@@ -56,3 +56,15 @@ class PhraseIndex(Generic[Value]):
                 matches.append(longest)
                 covered = longest.last
         return matches
+
+    def find_all(self, words: Sequence[str]) -> list[Match]:
+        """Every phrase, even one inside another: from left to right, and the longer first."""
+        matches: list[Match] = []
+        for first in [at for at, word in enumerate(words) if word in self._root]:
+            node, last, place = self._root[words[first]], first + 1, len(matches)
+            while node is not None:
+                if self._END in node:
+                    matches.insert(place, Match(first, last, node[self._END]))
+                node = node.get(words[last]) if last < len(words) else None
+                last += 1
+        return matches

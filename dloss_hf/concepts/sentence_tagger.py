@@ -1,0 +1,172 @@
+"""The findings and normal wording of one sentence."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from dloss_hf.concepts.lexicon import Concept, Entry, Lexicon
+from dloss_hf.concepts.mention import ABSENT, PRESENT
+from dloss_hf.concepts.scope import Scopes
+from dloss_hf.concepts.subjects import Subject, Subjects
+from dloss_hf.concepts.words import Match
+
+_MAX_SPAN_WORDS = 14
+
+
+class Found(NamedTuple):
+    concept: Concept
+    first: int
+    last: int
+    status: str
+
+
+@dataclass(slots=True)
+class Context:
+    """The organs that own wording which names none."""
+
+    default: tuple[str, ...] = ()  # from the caller
+    heading: tuple[str, ...] = ()
+    recent: tuple[str, ...] = ()  # what the last sentences spoke of
+
+    def meanings(self, entry: Entry, *, use_recent: bool) -> list[Concept]:
+        organs = self.heading or self.default
+        if use_recent and len(organs) != 1:
+            organs = tuple(organ for organ in self.recent if not organs or organ in organs) or organs
+        return [concept for organ in organs for concept in entry.by_owner.get(organ, ())]
+
+
+def tag_sentence(words: list[str], lexicon: Lexicon, context: Context) -> list[Found]:
+    """What the sentence states. It leaves its own organs in `context` for the next one."""
+    phrases = lexicon.phrases.find(words, overlapping=True)
+    qualities = lexicon.qualities.find_all(words)
+    normal = lexicon.normal_wording.find(words)
+    if not (phrases or qualities or normal):
+        if sites := lexicon.sites.find(words):
+            context.recent = lexicon.organs_at(sites)
+        return []
+    return _Sentence(words, phrases, qualities, normal, lexicon, context).read()
+
+
+class _Sentence:
+    def __init__(
+        self,
+        words: list[str],
+        phrases: list[Match],
+        qualities: list[Match],
+        normal: list[Match],
+        lexicon: Lexicon,
+        context: Context,
+    ) -> None:
+        self._words, self._lexicon, self._context = words, lexicon, context
+        self._phrases, self._qualities = phrases, qualities
+        self._phrase_at = {at: match for match in phrases for at in range(match.first, match.last)}
+        self._normal = [match for match in normal if not self._phrase_around(match)]
+        self._normal_starts = {match.first for match in self._normal if not match.value.is_abnormal_word}
+        self._scopes = Scopes(words, phrases, lexicon.rules)
+        marks = {match.first for matches in (phrases, qualities, normal) for match in matches}
+        self._subjects = Subjects(words, self._scopes.segments, marks, lexicon)
+
+    def read(self) -> list[Found]:
+        subjects = self._subjects.all
+        implied = [match.value.alone[0][0] for match in self._phrases if match.value.needs_no_owner]
+        if implied and not subjects:
+            self._context.recent = tuple(dict.fromkeys(implied))  # "No hydronephrosis or stone."
+        found = [
+            Found(concept, match.first, match.last, self._scopes.status(match))
+            for match in self._phrases
+            for concept in self._phrase_meanings(match)
+        ]
+        covered = 0
+        for match in self._qualities:
+            if match.last > covered and (parted := list(self._parted_findings(match))):
+                found += parted
+                covered = match.last
+        for match in self._normal:
+            found += self._normal_findings(match)
+        if subjects:
+            self._context.recent = self._lexicon.organs_at(subjects[-1].sites)
+        return _without_repeats(found)
+
+    def _phrase_around(self, match: Match) -> Match | None:
+        return self._phrase_at.get(match.first) or self._phrase_at.get(match.last - 1)
+
+    def _phrase_meanings(self, match: Match) -> list[Concept]:
+        """Where several organs share a phrase, the sentence decides, and then its context."""
+        entry: Entry = match.value
+        if not entry.by_owner or (entry.needs_no_owner and len(entry.by_owner) == 1):
+            return entry.alone
+        candidates, is_tied = self._subjects.candidates(match)
+        if entry.needs_no_owner and not is_tied:
+            return entry.alone
+        if named := _first_meanings(entry, candidates):
+            return [concept for concept, _ in named]
+        if not entry.needs_no_owner and (is_tied or (candidates and not entry.alone)):
+            return []
+        return entry.alone or self._context.meanings(entry, use_recent=True)
+
+    def _parted_findings(self, match: Match) -> Iterator[Found]:
+        """Findings stated across words: a quality, and the structure that it is said of."""
+        phrase = self._phrase_around(match)
+        if self._is_called_normal(match) or (
+            phrase and (phrase[:2] == match[:2] or not phrase.value.by_owner)
+        ):
+            return
+        candidates, _ = self._subjects.candidates(match)
+        status = self._scopes.status(match)
+        if not candidates and not phrase:
+            for concept in self._context.meanings(match.value, use_recent=False):
+                yield Found(concept, match.first, match.last, status)
+        is_inside = phrase is not None and phrase.first <= match.first and match.last <= phrase.last
+        for concept, site in _first_meanings(match.value, candidates):
+            # A phrase speaks for itself, but "hepatic and renal cysts" still needs its first organ.
+            if is_inside and (self._phrase_around(site) is phrase or len(candidates[0].sites) == 1):
+                continue
+            first, last = min(site.first, match.first), max(site.last, match.last)
+            if last - first > _MAX_SPAN_WORDS:
+                first, last = match.first, match.last
+            yield Found(concept, first, last, status)
+
+    def _is_called_normal(self, quality: Match) -> bool:
+        """As in "the vascular prominence is within normal limits"."""
+        if quality.last >= len(self._words) or self._words[quality.last] not in self._lexicon.rules.verbs:
+            return False
+        return not self._normal_starts.isdisjoint(range(quality.last, quality.last + 5))
+
+    def _normal_findings(self, match: Match) -> list[Found]:
+        entry: Entry = match.value
+        first, scope = match.first, self._scopes.scope_at(match.first)
+        if entry.is_abnormal_word:
+            if self._scopes.status(match) != ABSENT:
+                return []
+            first, status = max(scope.trigger.first, first - _MAX_SPAN_WORDS) if scope else first, PRESENT
+        elif scope and scope.trigger.first >= self._subjects.segment_at(first).first:
+            status = scope.status
+        else:
+            status = PRESENT  # normal wording is never one more item of a negated list
+        candidates, _ = self._subjects.candidates(match)
+        if entry.needs_no_owner:
+            concepts = entry.alone
+        elif candidates:
+            concepts = [concept for concept, _ in candidates[0].meanings(entry)]
+        else:
+            use_recent = self._words[0] in self._lexicon.rules.pronouns
+            concepts = self._context.meanings(entry, use_recent=use_recent) or entry.alone
+        return [Found(concept, first, match.last, status) for concept in concepts]
+
+
+def _first_meanings(entry: Entry, candidates: Iterable[Subject]) -> list[tuple[Concept, Match]]:
+    for subject in candidates:
+        if meanings := list(subject.meanings(entry)):
+            return meanings
+    return []
+
+
+def _without_repeats(found: list[Found]) -> list[Found]:
+    """One mention where several matches of a concept overlap."""
+    kept = []
+    covered: dict[tuple[Concept, str], int] = {}
+    for item in sorted(found, key=lambda item: (item.first, -item.last)):
+        if item.first >= covered.get((item.concept, item.status), 0):
+            covered[item.concept, item.status] = item.last
+            kept.append(item)
+    return kept
