@@ -1,0 +1,82 @@
+"""`dloss-hf embed`: images or CT volumes to a store of frozen features."""
+
+import argparse
+import sys
+from dataclasses import fields
+from typing import Any, Literal, get_args, get_origin
+
+from dloss_hf.files.errors import DlossError
+from dloss_hf.imaging.settings import PRECOMPUTED, EmbedSettings
+from dloss_hf.workflows.presets import PRESET_NAMES, load_preset
+
+_NUMBERS: dict[str, dict[str, Any]] = {
+    "slices": {"type": int, "metavar": "N"},
+    "crop_margin": {"type": float, "metavar": "MM"},
+    "spacing": {"type": float, "nargs": 3, "metavar": ("X", "Y", "Z")},
+    "window": {"type": float, "nargs": 2, "metavar": ("LOW", "HIGH")},
+    "value_range": {"type": float, "nargs": 2, "metavar": ("LOW", "HIGH")},
+    "volume_size": {"type": int, "nargs": 3, "metavar": ("X", "Y", "Z")},
+}
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="dloss-hf embed",
+        description="Turn images or CT volumes into frozen features. Run it again to resume, or to add scans.",
+    )
+    parser.add_argument("table", metavar="TABLE", help="columns id and image, or id, volume and mask")
+    parser.add_argument(
+        "--out", required=True, metavar="DIR", help="the store; datasets.load_from_disk opens it"
+    )
+    parser.add_argument("--preset", type=str.lower, choices=PRESET_NAMES, help="a backbone's preprocessing")
+    parser.add_argument("--id-column", metavar="NAME", help="default: id, uid, study id, ...")
+    parser.add_argument("--image-column", metavar="NAME", help="default: image, volume or features")
+    parser.add_argument("--mask-column", metavar="NAME", help="default: mask")
+    parser.add_argument("--device", help="default: the GPU if there is one")
+    parser.add_argument("--skip-bad", action="store_true", help="list bad scans, but end with status 0")
+    parser.add_argument(
+        "--replace-changed", action="store_true", help="redo the ids whose files have changed"
+    )
+    parser.add_argument("--trust-remote-code", action="store_true", help="run a Hub model's own code")
+    group = parser.add_argument_group("encoder and preprocessing")
+    for item in fields(EmbedSettings):
+        kind = (
+            {"choices": get_args(item.type)}
+            if get_origin(item.type) is Literal
+            else _NUMBERS.get(item.name, {})
+        )
+        default = "" if item.default is None else f" (default: {item.default})"
+        group.add_argument(f"--{item.name.replace('_', '-')}", help=item.metadata["help"] + default, **kind)
+    return parser
+
+
+def run(argv: list[str]) -> None:
+    flags = _parser().parse_args(argv)
+    names = [item.name for item in fields(EmbedSettings)]
+    preset = load_preset(flags.preset).settings if flags.preset else {}
+    given = {**preset, **{name: value for name, value in vars(flags).items() if value is not None}}
+    settings = EmbedSettings(**{name: given[name] for name in names if name in given})
+    if not settings.encoder:
+        raise DlossError("Name an encoder with --encoder, such as facebook/dinov2-small, or give --preset.")
+
+    from dloss_hf.workflows.embed_table import read_scans
+
+    scans, without_file = read_scans(
+        flags.table,
+        id_column=flags.id_column,
+        image_column=flags.image_column,
+        mask_column=flags.mask_column,
+        precomputed=settings.encoder == PRECOMPUTED,
+    )
+
+    from dloss_hf.imaging.embedder import Embedder
+    from dloss_hf.workflows.embed import embed_missing
+
+    embedder = Embedder(settings, device=flags.device, trust_remote_code=flags.trust_remote_code)
+    result = embed_missing(scans, embedder, flags.out, replace_changed=flags.replace_changed)
+    skipped = f" Rows with no file, skipped: {without_file:,}." if without_file else ""
+    print(result.summary() + skipped)
+    if not flags.skip_bad:
+        result.require_all()
+    for message in result.failures.values():
+        print(f"Skipped {message}", file=sys.stderr)

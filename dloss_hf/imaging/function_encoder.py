@@ -1,0 +1,103 @@
+"""The user's own `module:function` as an encoder, and when it is safe to run one that a saved model names."""
+
+import hashlib
+import inspect
+import os
+import runpy
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub.constants
+import torch
+from PIL import Image
+
+from dloss_hf.files.errors import DlossError
+from dloss_hf.imaging.crops import Crop
+
+PHANTOM_ENCODER = "dloss_hf.workflows.phantom:encode"
+
+
+class FunctionEncoder:
+    """Calls `function(image)` or `function(voxels)`, plus `mask`, `organ` and `spacing` if it names them."""
+
+    weights = None
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._function = _imported(name)
+        self._parameters: Sequence[str] = []
+        with suppress(ValueError):  # a built-in function has no signature
+            self._parameters = list(inspect.signature(self._function).parameters)[1:]
+
+    def encode_images(self, images: Sequence[Image.Image]) -> list[Any]:
+        return [self._call(image, mask=None, organ="", spacing=None) for image in images]
+
+    def encode_crop(self, crop: Crop) -> Any:
+        return self._call(crop.voxels, mask=crop.mask, organ=crop.organ, spacing=crop.spacing)
+
+    @torch.no_grad()
+    def _call(self, view: Any, **known: Any) -> Any:
+        try:
+            return self._function(view, **{name: known[name] for name in known if name in self._parameters})
+        except Exception as error:
+            raise DlossError(f"the encoder {self._name} raised {type(error).__name__}: {error}") from error
+
+
+def remember_as_trusted(name: str) -> None:
+    """Notes that this user chose the function, so that models trained with it may run it unasked."""
+    with suppress(OSError):
+        if not is_trusted(name):
+            note = _note(name)
+            note.parent.mkdir(parents=True, exist_ok=True)
+            note.write_text(name, encoding="utf-8")
+
+
+def is_trusted(name: str) -> bool:
+    """Runs none of the function's code."""
+    return name == PHANTOM_ENCODER or _note(name).is_file()
+
+
+def _note(name: str) -> Path:
+    module = name.rpartition(":")[0]
+    place = module
+    if not module.endswith(".py"):
+        # The place counts too: a downloaded folder may hold a module with a trusted one's name.
+        with _working_folder_importable(), suppress(ImportError, ValueError):
+            spec = find_spec(module.partition(".")[0])
+            place = str(spec and (spec.origin or list(spec.submodule_search_locations or ())))
+    digest = hashlib.sha256(f"{name}\n{place}".encode()).hexdigest()[:32]
+    return Path(huggingface_hub.constants.HF_HOME, "dloss_hf", "trusted_encoders", digest)
+
+
+def _imported(name: str) -> Callable[..., Any]:
+    module, _, attribute = name.rpartition(":")
+    try:
+        with _working_folder_importable():
+            if module.endswith(".py"):
+                function = runpy.run_path(module).get(attribute)
+            else:
+                function = getattr(import_module(module), attribute, None)
+    except Exception as error:
+        raise DlossError(
+            f"The encoder {name} could not be imported ({type(error).__name__}: {error}). Name a "
+            "module that is "
+            "installed or in the working folder, or a file: path/to/encoder.py:function."
+        ) from error
+    if not callable(function):
+        raise DlossError(f"The encoder {name} does not exist: {module} has no function {attribute!r}.")
+    return function
+
+
+@contextmanager
+def _working_folder_importable() -> Iterator[None]:
+    folder = os.getcwd()
+    sys.path.append(folder)
+    try:
+        yield
+    finally:
+        del sys.path[len(sys.path) - 1 - sys.path[::-1].index(folder)]

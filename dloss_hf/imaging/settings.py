@@ -1,0 +1,127 @@
+"""Everything that decides which features a scan gives. A store and a trained model both record it."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
+from typing import Any, Literal, get_args, get_origin
+
+from dloss_hf.files.errors import DlossError
+
+PRECOMPUTED = "features"
+_RECORD_VERSION = 1
+
+_SOFT_TISSUE = {"window": [-160.0, 240.0], "value_range": [0.0, 1.0]}
+# What the packaged encoders were trained on. SPECTRE scales Hounsfield units itself.
+PACKAGED_ENCODERS: dict[str, dict[str, Any]] = {
+    "merlin": {"spacing": [1.5, 1.5, 3.0], "window": [-1000.0, 1000.0], "volume_size": [224, 224, 160]},
+    "spectre": {"window": [-1000.0, 1000.0], "value_range": [-1000.0, 1000.0]},
+}
+
+
+@dataclass
+class EmbedSettings:
+    """Flat, so that `HfArgumentParser` reads it. A list left at None takes the encoder's own default."""
+
+    _argument_group_name = "encoder"
+
+    encoder: str | None = field(
+        default=None,
+        metadata={
+            "help": "a vision model's Hub id or folder, merlin, spectre, module:function, or features (ready files)"
+        },
+    )
+    pooling: Literal["quadrants", "class", "mean", "patches"] = field(
+        default="quadrants",
+        metadata={
+            "help": "what a vision model gives for a picture; quadrants: the class token and four means"
+        },
+    )
+    slices: int = field(
+        default=16, metadata={"help": "axial slices of a volume that a vision model sees; 0 for all"}
+    )
+    slice_pooling: Literal["mean", "max", "none"] = field(
+        default="mean", metadata={"help": "how the slices' vectors are joined"}
+    )
+    crop: Literal["organ", "scan"] = field(
+        default="organ", metadata={"help": "organ: a row per organ of the mask; scan: one row"}
+    )
+    crop_margin: float = field(default=10.0, metadata={"help": "millimetres around each organ"})
+    spacing: list[float] | None = field(
+        default=None, metadata={"help": "X Y Z in millimetres to resample to; default: as stored"}
+    )
+    window: list[float] | None = field(
+        default=None, metadata={"help": "LOW HIGH in Hounsfield units; default: -160 240"}
+    )
+    value_range: list[float] | None = field(
+        default=None, metadata={"help": "LOW HIGH that the window is mapped to; default: 0 1"}
+    )
+    volume_size: list[int] | None = field(
+        default=None, metadata={"help": "X Y Z voxels to pad or cut to, about the centre"}
+    )
+    feature_dtype: Literal["float32", "float16"] = field(
+        default="float32", metadata={"help": "float16 halves the store"}
+    )
+
+    def __post_init__(self) -> None:
+        self.encoder = _located(self.encoder.strip()) if self.encoder else None
+        for name, value in {**_SOFT_TISSUE, **PACKAGED_ENCODERS.get(self.encoder or "", {})}.items():
+            if getattr(self, name) is None:
+                setattr(self, name, value)
+        for item in fields(self):
+            if get_origin(item.type) is Literal and getattr(self, item.name) not in get_args(item.type):
+                raise DlossError(f"{item.name} must be one of {', '.join(get_args(item.type))}.")
+        for name in ("spacing", "volume_size"):
+            if (values := self._numbers(name, 3)) and min(values) <= 0:
+                raise DlossError(f"{name} must be positive, not {values}.")
+        for name in ("window", "value_range"):
+            if (values := self._numbers(name, 2)) and values[0] >= values[1]:
+                raise DlossError(f"{name} is LOW HIGH (not level and width), so it cannot be {values}.")
+        if self.slices < 0 or not 0 <= self.crop_margin < math.inf:
+            raise DlossError("slices and crop_margin must be 0 or more.")
+
+    def _numbers(self, name: str, count: int) -> list[float] | None:
+        if (values := getattr(self, name)) is None:
+            return None
+        if len(values) != count or not all(map(math.isfinite, values)):
+            raise DlossError(f"{name} takes {count} numbers, not {values}.")
+        setattr(self, name, list(values))
+        return list(values)
+
+    @property
+    def is_function(self) -> bool:
+        return _is_function(self.encoder or "")
+
+    def to_record(self, weights: str | None) -> dict[str, Any]:
+        """JSON-able. `weights` is a digest of the encoder's weights, where they can be seen."""
+        return {"version": _RECORD_VERSION, **asdict(self), "weights": weights}
+
+    @classmethod
+    def from_record(cls, record: Mapping[str, Any]) -> "EmbedSettings":
+        if record.get("version") != _RECORD_VERSION:
+            raise DlossError(
+                f"The encoder's record has version {record.get('version')!r}, and this release reads "
+                f"{_RECORD_VERSION}. Upgrade dloss-hf."
+            )
+        try:
+            return cls(
+                **{name: value for name, value in record.items() if name not in ("version", "weights")}
+            )
+        except TypeError as error:
+            raise DlossError(f"The encoder's record is not as dloss-hf wrote it: {error}.") from error
+
+
+def _is_function(encoder: str) -> bool:
+    module, _, function = encoder.rpartition(":")
+    return bool(module) and function.isidentifier()
+
+
+def _located(encoder: str) -> str:
+    """Local paths made absolute, so that a record means the same from any working folder."""
+    if encoder.lower() in (PRECOMPUTED, *PACKAGED_ENCODERS):
+        return encoder.lower()
+    if _is_function(encoder):
+        module, _, function = encoder.rpartition(":")
+        return f"{Path(module).expanduser().resolve()}:{function}" if module.endswith(".py") else encoder
+    folder = Path(encoder).expanduser()
+    return str(folder.resolve()) if folder.is_dir() else encoder

@@ -1,0 +1,1 @@
+"""A report model over frozen features: a projector, a prompt and a causal decoder."""

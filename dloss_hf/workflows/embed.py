@@ -1,0 +1,229 @@
+"""Embedding the scans that a feature store lacks.
+
+    result = embed_missing(scans, Embedder(EmbedSettings(encoder="facebook/dinov2-small")), "features")
+    result.require_all()                        # or read result.failures, and go on without those
+    result.store.features(id, organ)            # memory-mapped [vectors, width]
+
+`result.store.record` is JSON. Saved with a model, it lets `Embedder.from_record` read new scans alike.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from dloss_hf.files.errors import DlossError
+from dloss_hf.files.progress import with_progress
+from dloss_hf.files.table_cells import fold_name
+from dloss_hf.imaging.embedder import Embedder
+from dloss_hf.imaging.masks import ORGAN_CLASSES
+from dloss_hf.imaging.scans import Scan
+from dloss_hf.imaging.settings import PRECOMPUTED, EmbedSettings
+from dloss_hf.imaging.store import FeatureStore, StoreWriter, is_store, leftovers, remove_scans, write_index
+from dloss_hf.imaging.volumes import is_volume
+
+_LOCK_FILE = ".embed.lock"
+_FAILURES_SHOWN = 10
+# So many failures before any success point to the settings, not to the scans.
+_HOPELESS = 50
+
+
+@dataclass
+class EmbedResult:
+    store: FeatureStore
+    embedded: int = 0
+    reused: int = 0
+    failures: dict[Scan, str] = field(default_factory=dict)  # each message names the row and the file
+    absent_organs: Counter[str] = field(default_factory=Counter)  # masked scans without the organ
+
+    def summary(self) -> str:
+        text = f"Embedded {self.embedded:,} scans, and {self.reused:,} were already done. "
+        text += f"{self.store.path} has {len(self.store):,} rows."
+        if self.absent_organs:
+            counts = ", ".join(f"{organ} {count:,}" for organ, count in self.absent_organs.items())
+            text += f" Organs outside their scan, which get no row: {counts}."
+        return text
+
+    def require_all(self) -> None:
+        if self.failures:
+            raise DlossError(
+                f"{_listed(list(self.failures.values()))}\nThe other scans are kept in {self.store.path}. "
+                "Mend or remove those rows and run again."
+            )
+
+
+def embed_missing(
+    scans: Iterable[Scan], embedder: Embedder, out: str | Path, *, replace_changed: bool = False
+) -> EmbedResult:
+    """Add to the store in `out` the scans that it lacks. The encoder loads only if there are any.
+
+    A scan may be given more than once, as organ rows do. A bad scan goes into `failures` and stops nothing,
+    unless the store would be empty. An id whose files have changed is an error, or with `replace_changed` is
+    embedded again. Processes that call this together take turns, so the later ones find the work done.
+    """
+    out = Path(out)
+    wanted = _distinct(scans, embedder.settings)
+    if not wanted:
+        raise DlossError("There is no scan to embed.")
+    with _locked(out):
+        store = FeatureStore(out) if is_store(out) else None
+        if store is not None:
+            stored = EmbedSettings.from_record(store.record).to_record(None)
+            _check_same_encoder(out, stored, embedder.settings.to_record(None))
+        digests, failures, changed = _plan(wanted, store, replace_changed)
+        reused = len(wanted) - len(digests) - len(failures)
+        if store is not None and digests:
+            _check_same_encoder(out, {"weights": store.record["weights"]}, embedder.record)
+        if changed:
+            remove_scans(out, {(scan.id, scan.organ) for scan in changed})
+        embedded = _embed(digests, embedder, out, store, failures) if digests else 0
+        if not embedded and not reused:
+            raise DlossError(_listed(list(failures.values())))
+        write_index(out)
+        embedder.note_choice()
+        store = FeatureStore(out)
+    masked = [scan for scan in wanted if scan.mask and scan not in failures]
+    absent = Counter(organ for scan in masked for organ in ORGAN_CLASSES if not store.has(scan.id, organ))
+    return EmbedResult(store, embedded, reused, failures, absent)
+
+
+def _distinct(scans: Iterable[Scan], settings: EmbedSettings) -> list[Scan]:
+    """Each scan once, without what its encoder does not read."""
+    first: dict[tuple[str, str], Scan] = {}
+    for scan in scans:
+        if not scan.paths:
+            raise DlossError(f"{_place(scan)}: there is no file to embed.")
+        is_precomputed = settings.encoder == PRECOMPUTED
+        uses_mask = settings.crop == "organ" and is_volume(scan.paths[0])
+        scan = replace(
+            scan,
+            paths=tuple(scan.paths),
+            mask=scan.mask if uses_mask else None,
+            organ=scan.organ if is_precomputed else "",
+        )
+        earlier = first.setdefault((scan.id, fold_name(scan.organ)), scan)
+        if (earlier.paths, earlier.mask) != (scan.paths, scan.mask):
+            raise DlossError(
+                f"{_place(scan)}: the id {scan.id[:40]!r} already stands for other files at "
+                f"{_place(earlier)}. "
+                "Give each scan an id of its own, or name such a column with --id-column."
+            )
+    distinct = list(first.values())
+    volumes = [scan for scan in distinct if is_volume(scan.paths[0])]
+    if any(scan.mask for scan in volumes) and (bare := next((s for s in volumes if not s.mask), None)):
+        raise DlossError(
+            f"{_place(bare)}: {bare.paths[0]} has no mask, though other volumes do. Give it one, or "
+            "embed all "
+            "of them whole with --crop scan."
+        )
+    return distinct
+
+
+@contextmanager
+def _locked(out: Path) -> Iterator[None]:
+    if out.exists() and not is_store(out):
+        scratch = {out / _LOCK_FILE, *leftovers(out)}
+        if (not out.is_dir() or set(out.iterdir()) - scratch) and not is_store(out):
+            raise DlossError(f"{out} exists and is not a feature store. Name a new or empty folder.")
+    is_new = not out.exists()
+    out.mkdir(parents=True, exist_ok=True)
+    try:
+        with FileLock(out / _LOCK_FILE):
+            for path in leftovers(out):
+                path.unlink()
+            yield
+    finally:
+        if not is_store(out):
+            with suppress(OSError):
+                (out / _LOCK_FILE).unlink(missing_ok=True)
+                if is_new:
+                    out.rmdir()
+
+
+def _check_same_encoder(out: Path, stored: Mapping[str, Any], asked: Mapping[str, Any]) -> None:
+    differences = [
+        f"{name} {value}, not {asked[name]}" for name, value in stored.items() if value != asked[name]
+    ]
+    if differences:
+        raise DlossError(
+            f"{out} holds features from another encoder or preprocessing: it has {'; '.join(differences)}. "
+            "Use its settings, or a new folder."
+        )
+
+
+def _plan(
+    scans: Sequence[Scan], store: FeatureStore | None, replace_changed: bool
+) -> tuple[dict[Scan, str], dict[Scan, str], list[Scan]]:
+    """The scans to embed with their digests, those that cannot be opened, and stored ones that changed."""
+    digests, failures, changed = {}, {}, []
+    for scan in scans:
+        stored = None if store is None else store.scans.get((scan.id, scan.organ))
+        try:
+            digest = scan.digest()
+        except OSError as error:
+            # Features often travel without their scans.
+            if stored is None:
+                failures[scan] = f"{_place(scan)}: {_shown(error.filename)} cannot be read: {error.strerror}."
+            continue
+        if stored is None or stored.digest != digest:
+            digests[scan] = digest
+            changed += [scan] if stored else []
+    if changed and not replace_changed:
+        assert store is not None
+        raise DlossError(
+            f"{_place(changed[0])}: {store.path} has features for the id {changed[0].id!r} from other "
+            "files than "
+            f"{changed[0].paths[0]} and its mask, if any (such rows: {len(changed):,}). Use a new folder, or "
+            "run dloss-hf embed with --replace-changed."
+        )
+    return digests, failures, changed
+
+
+def _embed(
+    digests: Mapping[Scan, str],
+    embedder: Embedder,
+    out: Path,
+    store: FeatureStore | None,
+    failures: dict[Scan, str],
+) -> int:
+    writer = StoreWriter(out, embedder.record, None if store is None else store.width)
+    embedded = 0
+    try:
+        for count, (scan, features) in enumerate(
+            with_progress(embedder.embed(digests), "embed", len(digests)), 1
+        ):
+            try:
+                if isinstance(features, DlossError):
+                    raise features
+                writer.add(scan.id, scan.organ, digests[scan], features)
+                embedded += 1
+            except DlossError as error:
+                file = "" if str(scan.paths[0]) in str(error) else f" ({scan.paths[0]})"
+                failures[scan] = f"{_place(scan)}{file}: {error}"
+            if count == _HOPELESS and not embedded and store is None:
+                break
+    finally:
+        writer.flush()
+    return embedded
+
+
+def _place(scan: Scan) -> str:
+    return scan.where or f"scan {scan.id!r}"
+
+
+def _shown(path: object) -> str:
+    """A wrongly chosen column may hold reports, which stay out of messages."""
+    return str(path) if len(Path(str(path)).name.split()) <= 3 and not str(path).endswith(".") else "the file"
+
+
+def _listed(messages: Sequence[str]) -> str:
+    if len(messages) == 1:
+        return messages[0]
+    more = [f"... and {len(messages) - _FAILURES_SHOWN:,} more"] if len(messages) > _FAILURES_SHOWN else []
+    return "\n  ".join(
+        [f"{len(messages):,} scans could not be embedded:", *messages[:_FAILURES_SHOWN], *more]
+    )

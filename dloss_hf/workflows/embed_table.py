@@ -1,0 +1,51 @@
+"""Reading the table that `dloss-hf embed` is given."""
+
+from pathlib import Path
+
+from dloss_hf.files.errors import DlossError
+from dloss_hf.files.tables import open_table
+from dloss_hf.imaging.scans import Scan
+from dloss_hf.workflows.scan_cells import scan_paths
+
+_ID_NAMES = ("id", "uid", "sample id", "dicom id", "image id", "volume name", "study id", "accession")
+_SCAN_NAMES = ("image", "images", "image path", "volume", "features")
+
+
+def read_scans(
+    path: str | Path,
+    *,
+    id_column: str | None = None,
+    image_column: str | None = None,
+    mask_column: str | None = None,
+    precomputed: bool = False,
+) -> tuple[list[Scan], int]:
+    """The table's scans, and the number of rows that name no file."""
+    table = open_table(path, required=[name for name in (id_column, image_column, mask_column) if name])
+    scan_names = ("features", *_SCAN_NAMES) if precomputed else _SCAN_NAMES
+    columns = []
+    for given, usual, flag in (
+        (id_column, _ID_NAMES, "--id-column"),
+        (image_column, scan_names, "--image-column"),
+    ):
+        try:
+            columns.append(table.column(given or table.find(*usual) or usual[0]))
+        except DlossError as error:
+            raise DlossError(f"{error} Name the one to use with {flag}.") from None
+    ids, files = columns
+    masks, organs = (
+        table.find(mask_column) if mask_column else table.find("mask", "masks"),
+        table.find("organ"),
+    )
+    scans, without_file = [], 0
+    for row in table:
+        paths = tuple(map(Path, scan_paths(table, row, files)))
+        if not paths:
+            without_file += 1
+        elif not row.text(ids):
+            raise DlossError(f"{row.where}: the {ids!r} cell is empty. Fill it in, or remove the row.")
+        else:
+            mask = table.resolve(row.text(masks)).absolute() if masks and row.text(masks) else None
+            scans.append(Scan(row.text(ids), paths, mask, row.text(organs) if organs else "", row.where))
+    if not scans:
+        raise DlossError(f"{path} has no row with a file in its {files!r} column.")
+    return scans, without_file
