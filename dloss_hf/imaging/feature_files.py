@@ -13,10 +13,12 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 from dloss_hf.files.errors import DlossError
+from dloss_hf.imaging.masks import ORGAN_CLASSES
 
 FEATURE_SUFFIXES = (".npy", ".npz", ".pt", ".pth", ".safetensors")
 MAX_FEATURE_VALUES = 2**28
-_UNNAMED = {"arr_0", "features", "feature", "embeddings", "embedding", "data"}
+_ORGANS = {*ORGAN_CLASSES, "lung", "lungs", "heart", "esophagus", "aorta"}
+_UNNAMED = {"arr 0", "features", "feature", "embeddings", "embedding", "data"}
 
 
 def as_vectors(value: Any, source: str) -> np.ndarray:
@@ -43,13 +45,13 @@ def as_vectors(value: Any, source: str) -> np.ndarray:
 
 
 def read_feature_file(path: Path, organ: str = "") -> dict[str, np.ndarray]:
-    """Features by organ. One bare array belongs to `organ`; named arrays belong to the organs they name."""
+    """Features by organ. Arrays belong to the organs that they are named after, and a lone other one to `organ`."""
     content = _load(path)
     if not isinstance(content, Mapping):
         return {organ: as_vectors(content, str(path))}
-    if len(content) == 1 and (organ or str(next(iter(content))).lower() in _UNNAMED):
-        return {organ: as_vectors(next(iter(content.values())), str(path))}
     named = {str(key).strip().lower().replace("_", " "): value for key, value in content.items()}
+    if len(content) == 1 and not _ORGANS & set(named):
+        return {organ: as_vectors(next(iter(content.values())), str(path))}
     if not named or len(named) < len(content) or _UNNAMED & set(named):
         raise DlossError(
             f"{path} holds the arrays {list(content)[:12]}. Save one array, or one for each organ "
