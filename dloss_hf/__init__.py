@@ -7,6 +7,7 @@ from dloss_hf._version import __version__
 
 if TYPE_CHECKING:
     from dloss_hf.concepts.vocabulary import ConceptVocabulary
+    from dloss_hf.evaluation.callback import ReportScoresCallback
     from dloss_hf.evaluation.compare import compare_reports
     from dloss_hf.evaluation.evaluate import evaluate_reports
     from dloss_hf.files.errors import DlossError
@@ -17,6 +18,7 @@ _HOMES = {
     "ConceptVocabulary": "concepts.vocabulary",
     "DlossError": "files.errors",
     "LabelFile": "targets.label_files",
+    "ReportScoresCallback": "evaluation.callback",
     "compare_reports": "evaluation.compare",
     "evaluate_reports": "evaluation.evaluate",
 }
@@ -25,6 +27,7 @@ __all__ = [
     "ConceptVocabulary",
     "DlossError",
     "LabelFile",
+    "ReportScoresCallback",
     "__version__",
     "compare_reports",
     "evaluate_reports",

@@ -1,5 +1,7 @@
 """GREEN and RadGraph-F1 ("complete"), through RadEval. It is imported only when one is asked for."""
 
+import logging
+import multiprocessing
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
@@ -9,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from dloss_hf.evaluation.overlap import Pair, is_empty
+from dloss_hf.evaluation.progress import progress_if_slow
 from dloss_hf.evaluation.statistics import with_row_count
 from dloss_hf.files.errors import DlossError, import_extra
-from dloss_hf.evaluation.progress import progress_if_slow
 
 # Our name: RadEval's name, the key of its result, and the Hub repository of its weights.
 CLINICAL_METRICS = {
@@ -22,7 +24,7 @@ CLINICAL_METRICS = {
 _PAIRS_PER_CALL = 1024
 
 
-def load_judge(metric: str) -> Any:
+def _load_judge(metric: str) -> Any:
     name, _, weights = CLINICAL_METRICS[metric]
     with _contained():
         radeval = import_extra("radeval", "clinical")
@@ -33,14 +35,15 @@ def load_judge(metric: str) -> Any:
         except Exception as error:  # RadEval raises plain Exception for a failed download
             reason = str(error).strip().partition("\n")[0]
             raise DlossError(
-                f"RadEval could not load {name} ({type(error).__name__}: {reason}). Install the 'clinical' extra, "
-                f"and run once with network access, so that the weights in {weights} are cached."
+                f"RadEval could not load {name} ({type(error).__name__}: {reason}). "
+                "Install the 'clinical' extra, and run once with network access, "
+                f"so that the weights in {weights} are cached."
             ) from error
 
 
 def clinical_statistics(metric: str, pairs: Sequence[Pair]) -> np.ndarray:
     """`pairs` hold the text as it was written. An empty prediction scores 0 and is not sent to the judge."""
-    judge = load_judge(metric)
+    judge = _load_judge(metric)
     written = [index for index, (_, prediction) in enumerate(pairs) if not is_empty(prediction)]
     scores = np.zeros(len(pairs))
     for start in progress_if_slow(range(0, len(written), _PAIRS_PER_CALL), metric):
@@ -67,6 +70,13 @@ def _judged(judge: Any, metric: str, pairs: Sequence[Pair]) -> np.ndarray:
 
 @contextmanager
 def _contained() -> Iterator[None]:
-    """RadEval prints to standard output, and switches off the warnings of the whole process."""
-    with redirect_stdout(sys.stderr), warnings.catch_warnings():
-        yield
+    """RadEval prints to standard output, and changes settings that a training run depends on."""
+    start_method = multiprocessing.get_start_method(allow_none=True)
+    transformers_log = logging.getLogger("transformers")
+    level = transformers_log.level or logging.WARNING  # which is what importing transformers sets
+    try:
+        with redirect_stdout(sys.stderr), warnings.catch_warnings():
+            yield
+    finally:
+        multiprocessing.set_start_method(start_method, force=True)
+        transformers_log.setLevel(level)

@@ -70,8 +70,8 @@ def data_warnings(studies: int, true_findings: int | None, with_cider: bool) -> 
         )
     if true_findings is not None and true_findings < _FEW_FINDINGS:
         warnings.append(
-            f"Too few true findings ({true_findings}): the finding scores mean little, and 0 / 0 is shown as 0. "
-            "Check that the vocabulary fits these reports."
+            f"Too few true findings ({true_findings}): the finding scores mean little, "
+            "and 0 / 0 is shown as 0. Check that the vocabulary fits these reports."
         )
     return warnings
 

@@ -42,7 +42,7 @@ def text_metrics(names: str | Iterable[str]) -> list[str]:
             wanted.add(_SPELLINGS[plain])
         elif plain != "none":
             raise DlossError(
-                f"There is no text metric called {name!r}. Choose from {', '.join(TEXT_METRICS)}, all and none. "
-                "The finding metrics come with --concepts."
+                f"There is no text metric called {name!r}. Choose from {', '.join(TEXT_METRICS)}, "
+                "all and none. The finding metrics come with --concepts."
             )
     return [metric for metric in TEXT_METRICS if metric in wanted]

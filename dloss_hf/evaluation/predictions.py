@@ -94,7 +94,8 @@ def read_run(
 def rows_from_texts(predictions: Sequence[str], references: Sequence[str]) -> list[dict[str, Any]]:
     if len(predictions) != len(references):
         raise DlossError(
-            f"There are {len(predictions)} predictions for {len(references)} references. Give one of each a report."
+            f"There are {len(predictions)} predictions for {len(references)} references. "
+            "Give one of each for every report."
         )
     pairs = enumerate(zip(predictions, references, strict=True), start=1)
     return [{"id": number, "prediction": written, "reference": true} for number, (written, true) in pairs]
@@ -157,7 +158,8 @@ def _report(row: Row, group_by: str | None) -> Report:
         raise DlossError(f"{row.where}: there is no {group_by!r} to group by. Give every row one.")
     if max(len(report.prediction), len(report.reference)) > MAX_CHARACTERS:
         raise DlossError(
-            f"{row.where}: the text is over the limit of {MAX_CHARACTERS:,} characters. A row holds one report."
+            f"{row.where}: the text is over the limit of {MAX_CHARACTERS:,} characters. "
+            "A row holds one report."
         )
     return report
 
@@ -166,8 +168,8 @@ def _check_references(run: Run) -> None:
     lacking = [report for report in run.reports if not report.reference]
     if 0 < len(lacking) < len(run.reports):
         raise DlossError(
-            f"{run.where(lacking[0])}: the 'reference' is missing or empty (rows like this: {len(lacking):,}). "
-            "Fill it in, or leave such rows out with --skip-unreferenced."
+            f"{run.where(lacking[0])}: the 'reference' is missing or empty "
+            f"(rows like this: {len(lacking):,}). Fill it in, or leave such rows out with --skip-unreferenced."
         )
 
 
@@ -182,6 +184,6 @@ def _check_keys(run: Run) -> None:
             )
         if not earlier.organ:
             raise DlossError(
-                f"{run.where(earlier)}: {earlier.label} has no 'organ', but row {later.row} of the same study "
-                "has one. Score whole reports and organ rows in separate files."
+                f"{run.where(earlier)}: {earlier.label} has no 'organ', but row {later.row} "
+                "of the same study has one. Score whole reports and organ rows in separate files."
             )

@@ -42,13 +42,26 @@ class ScoringPlan:
         if labels is not None and self.vocabulary is not None:
             self.labels = read_labels(Path(labels), self.vocabulary, uncertain)
         self.uncertain = uncertain
-        if not self.metrics and self.new_reader() is None:
+        if self.new_reader() is None and not self.metrics:
             raise DlossError("There is nothing to score. Give --concepts, or name some --metrics.")
 
     def new_reader(self) -> FindingReader | None:
         if self.vocabulary is None:
             return None
         return FindingReader(self.vocabulary, self.uncertain, self.labels.findings if self.labels else None)
+
+    def check_references(self, run: Run) -> None:
+        if not run.has_references and self.labels is None:
+            raise DlossError(
+                f"{run.where(run.reports[0])}: the 'reference' is missing or empty, as in every other row. "
+                "Generate from a table that holds the reports, or give a label table with --labels."
+            )
+
+    def check_rows(self, run: Run) -> None:
+        """Raise now what scoring would raise later: no references, an unknown organ, a missing label."""
+        self.check_references(run)
+        if reader := self.new_reader():
+            FindingScorer(run, reader, self.labels.present if self.labels else None)
 
 
 @dataclass(frozen=True)
@@ -85,11 +98,7 @@ class ScoredGroups:
 def score_runs(runs: list[Run], plan: ScoringPlan) -> ScoredGroups:
     """The runs hold the same rows. A group scores as it would in a file of its own."""
     first, reader = runs[0], plan.new_reader()
-    if not first.has_references and plan.labels is None:
-        raise DlossError(
-            f"{first.where(first.reports[0])}: the 'reference' is missing or empty, as in every other row. "
-            "Generate from a table that holds the reports, or give a label table with --labels."
-        )
+    plan.check_references(first)
     parts = {"": list(range(len(first.reports))), **first.groups()}
     subsets = {name: [run.subset(rows) for run in runs] for name, rows in parts.items()}
     # An unknown organ or a missing label is found here, before the slow metrics start.

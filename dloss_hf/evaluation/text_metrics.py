@@ -6,7 +6,7 @@ from functools import cache, partial
 import numpy as np
 
 from dloss_hf.evaluation import overlap
-from dloss_hf.evaluation.clinical import CLINICAL_METRICS, clinical_statistics, load_judge
+from dloss_hf.evaluation.clinical import CLINICAL_METRICS, clinical_statistics
 from dloss_hf.evaluation.meteor import meteor_score, meteor_statistics
 from dloss_hf.evaluation.metric_names import TEXT_METRICS
 from dloss_hf.evaluation.statistics import Scores, Statistics, mean_of_rows
@@ -25,7 +25,8 @@ def check_computable(metrics: Iterable[str]) -> None:
     for metric in metrics:
         try:
             if metric in CLINICAL_METRICS:
-                load_judge(metric)
+                # On several GPUs, GREEN looks for its weights only when it is called.
+                clinical_statistics(metric, [("Clear.", "Clear.")])
             else:
                 _ROW_STATISTICS.get(metric, overlap.rouge_statistics)([("clear", "clear")])
         except DlossError as error:

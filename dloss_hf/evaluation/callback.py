@@ -1,0 +1,185 @@
+"""Scores of generated reports at every evaluation, under the names that Trainer and its trackers read."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from importlib.util import find_spec
+from os import PathLike
+from typing import Any
+
+import torch
+from accelerate.utils import broadcast_object_list, gather_object
+from transformers import TrainerCallback
+
+from dloss_hf.evaluation.evaluate import evaluate_run
+from dloss_hf.evaluation.metric_names import FINDING_METRICS, TEXT_METRICS, TITLES
+from dloss_hf.evaluation.predictions import Run, read_run
+from dloss_hf.evaluation.progress import progress_if_slow
+from dloss_hf.evaluation.scoring import Concepts, ScoringPlan
+from dloss_hf.evaluation.text_metrics import check_computable
+from dloss_hf.files.errors import DlossError, did_you_mean
+
+Row = Mapping[str, Any]
+
+_LOGGED = (*TITLES, "empty_share", "distinct_share", "commonest_share")
+_QUICK_METRICS = ("bleu4", "rouge_l", "cider")
+_ROWS = "the validation rows"
+
+logger = logging.getLogger(__name__)
+
+
+class ReportScoresCallback(TrainerCallback):
+    """Generates reports for validation rows at each evaluation, and logs `eval_finding_f1` and the rest.
+
+        trainer.add_callback(ReportScoresCallback(trainer, validation, generate, concepts="chest-xray"))
+
+    Args:
+        rows: dicts, or a dataset of them. `id` and `organ` are read where they exist.
+        generate: `generate(model, rows)` returns one report for each row of a batch.
+        concepts: the vocabulary of the finding metrics; None for text metrics alone.
+        reference: the column of the true report, or a function that takes it from a row.
+        metrics: text metrics. The default is BLEU-4, ROUGE-L and CIDEr, if the `metrics` extra is
+            installed. One that `metric_for_best_model` names is always added.
+        batch_size: the default is `per_device_eval_batch_size`.
+        labels, uncertain: as in `evaluate_reports`.
+    """
+
+    def __init__(
+        self,
+        trainer: Any,
+        rows: Sequence[Row],
+        generate: Callable[[Any, list[Row]], Iterable[str]],
+        *,
+        concepts: Concepts | None,
+        reference: str | Callable[[Row], str] = "text",
+        metrics: str | Iterable[str] | None = None,
+        batch_size: int | None = None,
+        labels: str | PathLike[str] | None = None,
+        uncertain: str = "absent",
+    ) -> None:
+        self._trainer, self._rows, self._generate = trainer, rows, generate
+        self._batch_size = trainer.args.per_device_eval_batch_size if batch_size is None else batch_size
+        if self._batch_size < 1:
+            raise DlossError(f"batch_size must be at least 1, not {batch_size}.")
+        deciding = (trainer.args.metric_for_best_model or "").removeprefix("eval_")
+        _check_deciding_metric(deciding, has_concepts=concepts is not None)
+        if metrics is None:
+            metrics = _QUICK_METRICS if find_spec("pycocoevalcap") else ()
+        asked = [metrics] if isinstance(metrics, str) else list(metrics)
+        self._plan = ScoringPlan(concepts, labels, asked + [deciding] * (deciding in TEXT_METRICS), uncertain)
+        self._unwritten = _read_rows(rows, reference, may_repeat_ids=labels is None)
+        self._plan.check_rows(self._unwritten)
+        self._warned: list[str] = []
+        self._on_main_process(lambda: check_computable(self._plan.metrics))
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if args.eval_strategy == "no":
+            logger.warning("eval_strategy is 'no', so reports are scored only by trainer.evaluate().")
+        # Early stopping reads the metrics in its own on_evaluate, so ours has to come before it.
+        handler = self._trainer.callback_handler
+        handler.callbacks = [self, *(callback for callback in handler.callbacks if callback is not self)]
+        self._write([0])  # so that a faulty `generate` fails now, and not after an epoch
+
+    def on_evaluate(
+        self, args: Any, state: Any, control: Any, *, metrics: dict[str, float], **kwargs: Any
+    ) -> None:
+        # Trainer calls this once for each of several evaluation sets, and under other prefixes too.
+        sets = self._trainer.eval_dataset
+        last_prefix = f"eval_{list(sets)[-1]}" if isinstance(sets, dict) else "eval"
+        if f"{last_prefix}_runtime" not in metrics:
+            return
+        predictions = self._write_all()
+        scores = self._on_main_process(lambda: self._score(predictions))
+        metrics.update(scores)
+        self._trainer.log(scores)
+
+    def _write_all(self) -> dict[int, str]:
+        """Each row's report, on every process. Batches are the same however many processes share them."""
+        args, count = self._trainer.args, len(self._rows)
+        starts = range(0, count, self._batch_size)
+        # Sharded models need every process to make the same number of calls, so the last round wraps.
+        rounds: Iterable[int] = range(0, len(starts), args.world_size)
+        if args.process_index == 0 and not args.disable_tqdm:
+            rounds = progress_if_slow(rounds, "Generating")
+        written: list[tuple[int, str]] = []
+        for first in rounds:
+            start = starts[(first + args.process_index) % len(starts)]
+            batch = range(start, min(start + self._batch_size, count))
+            written += zip(batch, self._write(batch), strict=True)
+        return dict(gather_object(written))
+
+    def _write(self, indices: Sequence[int]) -> list[str]:
+        model, device = self._trainer.model, self._trainer.args.device
+        was_training = model.training
+        model.eval()
+        try:
+            # Sampling must not move the random numbers that training draws.
+            with torch.no_grad(), torch.random.fork_rng([device] if device.type == "cuda" else []):
+                written = self._generate(model, [self._rows[index] for index in indices])
+                reports = [] if isinstance(written, str) or written is None else list(written)
+        finally:
+            model.train(was_training)
+        if len(reports) != len(indices) or not all(isinstance(report, str) for report in reports):
+            raise DlossError(
+                f"`generate` must return a list with one string for each row, here {len(indices)}. "
+                "Decode the new tokens, with tokenizer.batch_decode."
+            )
+        return reports
+
+    def _score(self, predictions: Mapping[int, str]) -> dict[str, float]:
+        reports = [row._replace(prediction=predictions[row.row - 1]) for row in self._unwritten.reports]
+        result = evaluate_run(replace(self._unwritten, reports=reports), self._plan)
+        warnings = result["warnings"] + [
+            f"{TITLES[metric]} was not computed. {reason}"
+            for metric, reason in result["not_computed"].items()
+            if metric in self._plan.metrics
+        ]
+        for warning in warnings:
+            if warning not in self._warned:
+                logger.warning("Validation at step %d: %s", self._trainer.state.global_step, warning)
+        self._warned = warnings
+        return {f"eval_{name}": result[name] for name in _LOGGED if result.get(name) is not None}
+
+    def _on_main_process(self, work: Callable[[], Any]) -> Any:
+        """Every process gets the result or the error, so that none is left waiting."""
+        outcome = None
+        if self._trainer.args.process_index == 0:
+            try:
+                outcome = work()
+            except DlossError as error:
+                outcome = error
+        (outcome,) = broadcast_object_list([outcome])
+        if isinstance(outcome, DlossError):
+            raise outcome
+        return outcome
+
+
+def _check_deciding_metric(name: str, has_concepts: bool) -> None:
+    if name in FINDING_METRICS and not has_concepts:
+        raise DlossError(f"metric_for_best_model is {name!r}, which needs a vocabulary. Give `concepts`.")
+    if name.startswith("finding") and name not in FINDING_METRICS:
+        raise DlossError(f"metric_for_best_model: {name!r} is not logged.{did_you_mean(name, _LOGGED)}")
+
+
+def _read_rows(rows: Sequence[Row], reference: str | Callable[[Row], str], may_repeat_ids: bool) -> Run:
+    """The rows with their references and no predictions yet. `Report.row` counts from 1."""
+    if not hasattr(rows, "__len__") or isinstance(rows, Mapping):
+        raise DlossError("`rows` must be one list or dataset. Of a stream, give list(stream.take(200)).")
+    records = []
+    seen: Counter[tuple[str, Any]] = Counter()
+    for index in range(len(rows)):
+        row = rows[index]
+        if isinstance(reference, str) and not (isinstance(row, Mapping) and reference in row):
+            raise DlossError(
+                f"{_ROWS}, row {index + 1}: there is no {reference!r}. "
+                "Set `reference` to the column of the reports, or to a function of a row."
+            )
+        named = row if isinstance(row, Mapping) else {}
+        study, organ = str(named.get("id", index + 1)), named.get("organ")
+        seen[study, organ] += 1
+        # A study's second image, or another table's study of the same id, is scored as one more study.
+        repeat = f" ({seen[study, organ]})" if may_repeat_ids and seen[study, organ] > 1 else ""
+        text = row[reference] if isinstance(reference, str) else reference(row)
+        records.append({"id": study + repeat, "organ": organ, "prediction": "", "reference": text})
+    return read_run(records, name=_ROWS)
