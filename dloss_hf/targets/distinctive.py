@@ -1,0 +1,98 @@
+"""Token sets that stay informative: of each phrase, the one piece that tells it from its neighbours.
+
+Under teacher forcing the later pieces of a word are nearly certain, so a set that holds them has a mass
+near 1 whether or not the model would ever have begun the word.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+
+from dloss_hf.concepts.vocabulary import ConceptVocabulary
+from dloss_hf.targets.token_text import TokenText
+
+Concept = tuple[str, str]
+
+_WORD = re.compile(r"[^\W_]+")
+_FUNCTION_WORDS = frozenset(
+    """a all also am an and any are as at be been but by can do for from had has have he her his if in into
+    is it its may me my no non nor not of off on onto or other our out over per she so than that the their
+    there these this to under up upon us was we were where which with within without""".split()  # noqa: SIM905
+)
+_MODIFIERS = frozenset(
+    """abnormal acute appearance area bilateral change changes chronic decreased diffuse disease focal high
+    increased large left lesion limits low lower mild moderate multiple old poor post prior process right
+    severe sign size small status upper wall well""".split()  # noqa: SIM905
+)
+
+
+def distinctive_ids(text: TokenText, vocabulary: ConceptVocabulary) -> dict[Concept, set[int]]:
+    phrases = {
+        (organ, concept): [words for phrase in listed if (words := _WORD.findall(phrase))]
+        for organ, concepts in vocabulary.organs.items()
+        for concept, listed in concepts.items()
+    }
+    users: dict[str, set[Concept]] = defaultdict(set)
+    for concept, listed in phrases.items():
+        for words in listed:
+            for word in words:
+                users[word.lower()].add(concept)
+
+    typed = sorted({word for listed in phrases.values() for words in listed for word in words})
+    spelled = [(word, spelling) for word in typed for spelling in _spellings(word)]
+    encodings: dict[str, list[list[int]]] = defaultdict(list)
+    words_that_start: dict[tuple[int, ...], set[str]] = defaultdict(set)
+    for (word, _), ids in zip(spelled, text.encode_all([spelling for _, spelling in spelled]), strict=True):
+        ids = [token for token in ids if text.piece(token).strip()]
+        encodings[word].append(ids)
+        for length in range(1, len(ids) + 1):
+            words_that_start[tuple(ids[:length])].add(word.lower())
+    organ_words = {word.lower() for word in typed if vocabulary.organ_spans(word)}
+
+    def telling_word(words: Sequence[str], concept: Concept) -> str:
+        def rank(word: str) -> tuple[bool | int, ...]:
+            folded = word.lower()
+            others = users[folded] - {concept}
+            has_neighbour = any(organ == concept[0] for organ, _ in others)
+            is_modifier = folded in _MODIFIERS or len(word) < 2 or word.isdigit()
+            return folded in _FUNCTION_WORDS, folded in organ_words, has_neighbour, is_modifier, len(others)
+
+        return min(reversed(words), key=rank)
+
+    def telling_piece(ids: list[int], concept: Concept) -> list[int]:
+        def rank(index: int) -> tuple[bool, bool]:
+            rivals = words_that_start[tuple(ids[: index + 1])]
+            is_shared = any(concept not in users[word] for word in rivals)
+            return len(text.piece(ids[index]).strip()) < 2, is_shared
+
+        usable = [
+            index
+            for index, token in enumerate(ids)
+            if token not in text.special_ids and text.piece(token).strip().lower() not in _FUNCTION_WORDS
+        ]
+        return [ids[min(usable, key=rank)]] if usable else []
+
+    return {
+        concept: {
+            token
+            for words in _shortest(listed)
+            for ids in encodings[telling_word(words, concept)]
+            for token in telling_piece(ids, concept)
+        }
+        for concept, listed in phrases.items()
+    }
+
+
+def _spellings(word: str) -> list[str]:
+    """In mid-sentence, and at the start of a text or a line, where SentencePiece adds no space."""
+    cased = [word, word[0].upper() + word[1:]]
+    if not word.isupper():
+        cased.append(word.lower())
+    spellings = [lead + form for form in cased for lead in (" ", "", "\n")]
+    return list(dict.fromkeys([*spellings, f" {word.upper()}"]))
+
+
+def _shortest(phrases: list[list[str]]) -> list[list[str]]:
+    """The phrases that hold no other: "large mass" says nothing that "mass" does not."""
+    folded = [frozenset(word.lower() for word in words) for words in phrases]
+    return [words for words, own in zip(phrases, folded, strict=True) if not any(f < own for f in folded)]

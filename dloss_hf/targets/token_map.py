@@ -1,0 +1,94 @@
+"""The token ids of every concept, for one tokenizer."""
+
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+from dloss_hf.concepts.vocabulary import ConceptVocabulary, as_vocabulary
+from dloss_hf.files.errors import DlossError
+from dloss_hf.targets.distinctive import Concept, distinctive_ids
+from dloss_hf.targets.token_text import TokenText, require_tokenizer
+
+
+class ConceptTokenizerMap:
+    """Token ids per concept, for any tokenizer or processor. No set holds a special or unknown token.
+
+    With `token_sets="distinctive"`, a phrase gives the one piece that tells it from the other concepts,
+    with and without a leading space or a capital, and never a function word. With `"all"`, as in the
+    paper, it gives every piece, with and without a leading space.
+    """
+
+    def __init__(
+        self, tokenizer: Any, concepts: str | Path | ConceptVocabulary, token_sets: str = "distinctive"
+    ) -> None:
+        if token_sets not in ("distinctive", "all"):
+            raise DlossError(f"token_sets must be one of distinctive, all, not {token_sets!r}.")
+        self.vocabulary = as_vocabulary(concepts)
+        self.token_sets = token_sets
+        self._text = TokenText(require_tokenizer(tokenizer))
+        choose = distinctive_ids if token_sets == "distinctive" else _every_id
+        self._ids = {
+            concept: tuple(sorted(ids - self._text.special_ids))
+            for concept, ids in choose(self._text, self.vocabulary).items()
+        }
+
+    def token_ids(self, organ: str, concept: str) -> tuple[int, ...]:
+        """Empty if the tokenizer cannot spell the concept, which then gets no target."""
+        if (organ, concept) in self._ids:
+            return self._ids[organ, concept]
+        return self._ids[self.vocabulary.find_concept(concept, organ)]
+
+    def pieces(self, organ: str, concept: str) -> tuple[str, ...]:
+        return tuple(map(self.token, self.token_ids(organ, concept)))
+
+    def token(self, token_id: int) -> str:
+        """A token's text, with its leading space if it has one."""
+        return self._text.piece(token_id)
+
+    @property
+    def shared_ids(self) -> dict[int, list[Concept]]:
+        """Each id that belongs to more than one (organ, concept), with those."""
+        owners = defaultdict(list)
+        for concept, ids in self._ids.items():
+            for token_id in ids:
+                owners[token_id].append(concept)
+        return {token_id: owners[token_id] for token_id in sorted(owners) if len(owners[token_id]) > 1}
+
+    def audit(self, organ: str | None = None) -> None:
+        """Print how each phrase splits, which of its pieces count, and the ids that concepts share."""
+        print(self.audit_text(organ))
+
+    def audit_text(self, organ: str | None = None) -> str:
+        organs = list(self.vocabulary.organs) if organ is None else [self.vocabulary.find_organ(organ)]
+        lines = [f"{self.vocabulary.name}, {self.token_sets} pieces. A [piece] counts towards its concept."]
+        for name in organs:
+            for concept, phrases in self.vocabulary.organs[name].items():
+                ids = self._ids[name, concept]
+                size = f"{len(ids)} ids" if ids else "NO IDS: this tokenizer cannot spell it"
+                lines.append(f"{name}/{concept} ({size})")
+                lines += [f"  {phrase}: {self._split(phrase, ids)}" for phrase in phrases]
+        shared = {
+            token_id: owners
+            for token_id, owners in self.shared_ids.items()
+            if any(owner in organs for owner, _ in owners)
+        }
+        lines.append(f"{len(shared)} shared ids")
+        for token_id, owners in shared.items():
+            lines.append(f"  {token_id} {self.token(token_id)!r}: {', '.join(map('/'.join, owners))}")
+        return "\n".join(lines)
+
+    def _split(self, phrase: str, chosen: tuple[int, ...]) -> str:
+        pieces = [(token_id, self.token(token_id)) for token_id in self._text.encode(f" {phrase}")]
+        return "|".join(f"[{piece}]" if token_id in chosen else piece for token_id, piece in pieces)
+
+
+def _every_id(text: TokenText, vocabulary: ConceptVocabulary) -> dict[Concept, set[int]]:
+    return {
+        (organ, concept): {
+            token_id
+            for ids in text.encode_all([lead + phrase for phrase in phrases for lead in ("", " ")])
+            for token_id in ids
+        }
+        for organ, concepts in vocabulary.organs.items()
+        for concept, phrases in concepts.items()
+    }
