@@ -22,7 +22,7 @@ _NUMBERS: dict[str, dict[str, Any]] = {
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="dloss-hf embed",
-        description="Turn images or CT volumes into frozen features. Run it again to resume, or to add scans.",
+        description="Turn images or CT volumes into frozen features. Run it again to resume or add scans.",
     )
     parser.add_argument("table", metavar="TABLE", help="columns id and image, or id, volume and mask")
     parser.add_argument(

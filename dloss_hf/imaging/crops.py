@@ -1,6 +1,7 @@
 """What an encoder is shown of a CT scan: each organ, or all of it, resampled, windowed and sized."""
 
 import math
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,10 +17,7 @@ from dloss_hf.imaging.volumes import MAX_VOXELS, Volume, load_volume
 
 @dataclass(frozen=True)
 class Crop:
-    """`voxels` is float32 [X, Y, Z] in RAS order.
-
-    `mask` is bool, of the same shape, and None for a whole scan.
-    """
+    """`voxels` is float32 [X, Y, Z] in RAS order. `mask` is bool, of that shape; None for a whole scan."""
 
     organ: str
     voxels: torch.Tensor
@@ -45,9 +43,14 @@ def _check_hounsfield(scan: Volume, settings: EmbedSettings) -> None:
     normalised = least >= -1 and most <= 1 and high - low > 2
     if normalised or least >= high or most <= low:
         raise DlossError(
-            f"{scan.path} runs from {least:g} to {most:g}, so the window {low:g} to {high:g} would "
-            "show nothing. "
-            "Give a scan in Hounsfield units, or set --window to its range."
+            f"{scan.path} runs from {least:g} to {most:g}, so the window {low:g} to {high:g} would show "
+            "nothing. Give a scan in Hounsfield units, or set --window to its range."
+        )
+    if low < 0 <= least and most > high:
+        warnings.warn(
+            f"{scan.path} has no value under 0, though air and fat do in Hounsfield units. If its header "
+            "lacks the intercept (often -1024), export it again, or shift --window by that much.",
+            stacklevel=2,
         )
 
 
@@ -60,8 +63,7 @@ def _crop(organ: str, scan: Volume, region: Region | None, settings: EmbedSettin
     if not np.allclose(spacing, scan.spacing, rtol=1e-5):
         if math.prod(np.array(voxels.shape) * scan.spacing / spacing) > MAX_VOXELS:
             raise DlossError(
-                f"{scan.path} has voxels of {scan.spacing.round(2).tolist()} mm, and at "
-                f"{list(spacing)} mm it "
+                f"{scan.path} has voxels of {scan.spacing.round(2).tolist()} mm. At {list(spacing)} mm it "
                 f"would pass the limit of {MAX_VOXELS:,} voxels. Check its header, or raise --spacing."
             )
         voxels = _resampled(voxels, scan, spacing, "bilinear")

@@ -61,8 +61,7 @@ class Embedder:
         if settings.is_function and not (trust_remote_code or is_trusted(settings.encoder or "")):
             raise DlossError(
                 f"This model reads scans by running the Python function {settings.encoder}, which you "
-                "have not "
-                "used as an encoder from here. If you trust that code, add --trust-remote-code."
+                "have not used as an encoder from here. If you trust that code, add --trust-remote-code."
             )
         embedder = cls(settings, device=device, trust_remote_code=trust_remote_code)
         embedder._recorded_weights = record.get("weights")

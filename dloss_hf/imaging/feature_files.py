@@ -45,7 +45,7 @@ def as_vectors(value: Any, source: str) -> np.ndarray:
 
 
 def read_feature_file(path: Path, organ: str = "") -> dict[str, np.ndarray]:
-    """Features by organ. Arrays belong to the organs that they are named after, and a lone other one to `organ`."""
+    """Features by organ. An array belongs to the organ that names it, and a lone other one to `organ`."""
     content = _load(path)
     if not isinstance(content, Mapping):
         return {organ: as_vectors(content, str(path))}
@@ -68,7 +68,10 @@ def read_feature_file(path: Path, organ: str = "") -> dict[str, np.ndarray]:
 def _load(path: Path) -> Any:
     suffix = path.suffix.lower()
     if suffix not in FEATURE_SUFFIXES:
-        raise DlossError(f"{path} is not a file of features. Give {', '.join(FEATURE_SUFFIXES)}.")
+        raise DlossError(
+            f"{path} is not a file of features ({', '.join(FEATURE_SUFFIXES)}). For an image or a volume, "
+            "name an encoder with --encoder."
+        )
     try:
         if suffix == ".safetensors":
             return load_file(path)

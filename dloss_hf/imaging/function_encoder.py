@@ -84,9 +84,8 @@ def _imported(name: str) -> Callable[..., Any]:
                 function = getattr(import_module(module), attribute, None)
     except Exception as error:
         raise DlossError(
-            f"The encoder {name} could not be imported ({type(error).__name__}: {error}). Name a "
-            "module that is "
-            "installed or in the working folder, or a file: path/to/encoder.py:function."
+            f"The encoder {name} could not be imported ({type(error).__name__}: {error}). Name a module "
+            "that is installed or in the working folder, or a file: path/to/encoder.py:function."
         ) from error
     if not callable(function):
         raise DlossError(f"The encoder {name} does not exist: {module} has no function {attribute!r}.")

@@ -1,12 +1,13 @@
 """Merlin and SPECTRE, through their own PyPI packages. Each downloads its weights when first used."""
 
-import sys
+import pickle
+import warnings
 from collections.abc import Sequence
-from contextlib import redirect_stdout
 from importlib import import_module
-from types import ModuleType
+from pathlib import Path
 from typing import Any
 
+import huggingface_hub
 import torch
 from PIL import Image
 
@@ -14,22 +15,25 @@ from dloss_hf.files.errors import DlossError
 from dloss_hf.imaging.crops import Crop
 from dloss_hf.imaging.hub_encoder import weights_digest
 
-_PACKAGES = {"merlin": "merlin-vlm", "spectre": "spectre-fm"}
+_PACKAGES = {"merlin": "merlin-vlm==0.0.7", "spectre": "spectre-fm==0.2.1"}
+_AIR = -1000.0
 
 
 class PackagedEncoder:
     def __init__(self, name: str, device: torch.device) -> None:
         self._name = name
         self._device = device
-        package = _package(name)
         try:
-            with redirect_stdout(sys.stderr):
-                if name == "merlin":
-                    model = package.Merlin(RadiologyReport=True).model.encode_image
-                else:
-                    model = package.SpectreImageFeatureExtractor.from_pretrained("spectre-large")
-        except (OSError, ValueError, RuntimeError) as error:
-            raise DlossError(f"{_PACKAGES[name]} could not load its weights: {error}") from error
+            import_module(name)
+        except (ImportError, RuntimeError) as error:
+            raise _needs_package(name, error) from error
+        try:
+            model = _merlin_encoder() if name == "merlin" else _spectre_encoder()
+        except (ImportError, AttributeError, KeyError) as error:
+            raise _needs_package(name, error) from error
+        except (OSError, ValueError, RuntimeError, pickle.UnpicklingError) as error:
+            cause = str(error).strip().partition("\n")[0]
+            raise DlossError(f"The weights of {name} could not be downloaded or read: {cause}") from error
         self._model = model.to(device).eval()
         self.weights = weights_digest(self._model)
 
@@ -41,13 +45,41 @@ class PackagedEncoder:
         voxels = crop.voxels.to(self._device)
         if self._name == "merlin":
             return self._model(voxels[None, None])
+        if crop.mask is not None:
+            # SPECTRE cuts its input down to whole blocks, which would lose up to half of an organ's width.
+            voxels = _padded_to_blocks(voxels, self._model.crop_size)
         return self._model(voxels[None], max_crops_per_forward=16)
 
 
-def _package(name: str) -> ModuleType:
-    try:
-        return import_module(name)
-    except (ImportError, RuntimeError) as error:
-        raise DlossError(
-            f"The encoder {name} could not be imported ({error}). Run: pip install {_PACKAGES[name]}"
-        ) from error
+def _merlin_encoder() -> Any:
+    """The image half of `Merlin(RadiologyReport=True)`, which would also build a 7B decoder in float32."""
+    load = import_module("merlin.models.load")
+    name = load.MODEL_CONFIGS["report_generation"]["checkpoint"]
+    path = Path(load.__file__ or "").parent / "checkpoints" / name  # where the package keeps its download
+    if not path.is_file():
+        path = Path(huggingface_hub.hf_hub_download(load.REPO_ID, name))
+    weights = torch.load(path, map_location="cpu", mmap=True, weights_only=True)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module="torchvision")  # about the way that Merlin calls it
+        encoder = import_module("merlin.models.radiology_report_generation").ModifiedImageEncoder()
+    prefix = "encode_image."
+    encoder.load_state_dict(
+        {key.removeprefix(prefix): weights[key] for key in weights if key.startswith(prefix)}
+    )
+    return encoder
+
+
+def _spectre_encoder() -> Any:
+    return import_module("spectre").SpectreImageFeatureExtractor.from_pretrained("spectre-large")
+
+
+def _padded_to_blocks(voxels: torch.Tensor, block: Sequence[int]) -> torch.Tensor:
+    missing = [-size % step for size, step in zip(voxels.shape, block, strict=True)]
+    sides = [side for count in reversed(missing) for side in (count // 2, count - count // 2)]
+    return torch.nn.functional.pad(voxels, sides, value=_AIR)
+
+
+def _needs_package(name: str, error: Exception) -> DlossError:
+    return DlossError(
+        f"The encoder {name} could not be imported ({error}). Run: pip install {_PACKAGES[name]}"
+    )

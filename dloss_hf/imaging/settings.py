@@ -28,7 +28,8 @@ class EmbedSettings:
     encoder: str | None = field(
         default=None,
         metadata={
-            "help": "a vision model's Hub id or folder, merlin, spectre, module:function, or features (ready files)"
+            "help": "a vision model's Hub id or folder, merlin, spectre, module:function, "
+            "or features (ready files)"
         },
     )
     pooling: Literal["quadrants", "class", "mean", "patches"] = field(
@@ -65,6 +66,11 @@ class EmbedSettings:
 
     def __post_init__(self) -> None:
         self.encoder = _located(self.encoder.strip()) if self.encoder else None
+        if self.encoder == PRECOMPUTED:
+            # Ready features pass through no preprocessing here, so the record must claim none.
+            for item in fields(self):
+                if item.name not in ("encoder", "feature_dtype"):
+                    setattr(self, item.name, item.default)
         for name, value in {**_SOFT_TISSUE, **PACKAGED_ENCODERS.get(self.encoder or "", {})}.items():
             if getattr(self, name) is None:
                 setattr(self, name, value)

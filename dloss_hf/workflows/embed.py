@@ -109,16 +109,14 @@ def _distinct(scans: Iterable[Scan], settings: EmbedSettings) -> list[Scan]:
         if (earlier.paths, earlier.mask) != (scan.paths, scan.mask):
             raise DlossError(
                 f"{_place(scan)}: the id {scan.id[:40]!r} already stands for other files at "
-                f"{_place(earlier)}. "
-                "Give each scan an id of its own, or name such a column with --id-column."
+                f"{_place(earlier)}. Give each scan an id of its own, or name such a column with --id-column."
             )
     distinct = list(first.values())
     volumes = [scan for scan in distinct if is_volume(scan.paths[0])]
     if any(scan.mask for scan in volumes) and (bare := next((s for s in volumes if not s.mask), None)):
         raise DlossError(
-            f"{_place(bare)}: {bare.paths[0]} has no mask, though other volumes do. Give it one, or "
-            "embed all "
-            "of them whole with --crop scan."
+            f"{_place(bare)}: {bare.paths[0]} has no mask, though other volumes do. Give it one, or embed "
+            "all of them whole with --crop scan."
         )
     return distinct
 
@@ -176,9 +174,8 @@ def _plan(
         assert store is not None
         raise DlossError(
             f"{_place(changed[0])}: {store.path} has features for the id {changed[0].id!r} from other "
-            "files than "
-            f"{changed[0].paths[0]} and its mask, if any (such rows: {len(changed):,}). Use a new folder, or "
-            "run dloss-hf embed with --replace-changed."
+            f"files than {changed[0].paths[0]} and its mask, if any (such rows: {len(changed):,}). Use a new "
+            "folder, or run dloss-hf embed with --replace-changed."
         )
     return digests, failures, changed
 

@@ -67,3 +67,12 @@ def test_a_spacing_that_would_exhaust_memory_is_refused(tmp_path):
 def test_bad_settings_are_named(settings):
     with pytest.raises(DlossError, match=next(iter(settings))):
         EmbedSettings(**settings)
+
+
+def test_a_scan_that_lacks_its_intercept_draws_a_warning(tmp_path):
+    with pytest.warns(UserWarning, match=r"scan\.nii has no value under 0"):
+        crops(tmp_path, voxels=VOXELS + np.int16(200))
+
+
+def test_ready_features_record_no_preprocessing():
+    assert EmbedSettings("features", spacing=[1, 1, 3], window=[0, 1], slices=2) == EmbedSettings("features")

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import CONFIG_MAPPING, AutoModelForCausalLM, AutoTokenizer
 from transformers.pytorch_utils import Conv1D
 
 from dloss_hf.files.errors import DlossError
@@ -74,6 +74,10 @@ def build_report_model(
                 decoder, dtype=dtype if lora_r else torch.float32, trust_remote_code=trust_remote_code
             )
         _check_causal(language_model, decoder)
+        if not lora_r and language_model.config.model_type not in CONFIG_MAPPING:
+            raise DlossError(
+                f"{decoder!r} has code of its own, so it can be saved only with LoRA. Raise lora_r."
+            )
         if tokenizer.pad_token is None:
             tokenizer.pad_token = tokenizer.eos_token
         # The prompt is plain text, and a saved template would suggest otherwise.

@@ -90,6 +90,8 @@ class ReportCollator:
                 f"{name} has features of shape {list(features.shape)}, but the model reads [vectors, "
                 f"{self._config.feature_size}]. Use the encoder that it was built for."
             )
+        if not features.isfinite().all():
+            raise DlossError(f"{name} has NaN or infinite features. Compute them again, in float32.")
         slots = self._config.placeholders_for(len(features))
         prompt = self._start + [self._filler] * slots + self._encode(prompt_of(example)) + self._prompt_end
         limit = self._config.context_length()

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from transformers import AutoConfig, PretrainedConfig
+from transformers import CONFIG_MAPPING, AutoConfig, PretrainedConfig
 
 from dloss_hf.files.errors import DlossError, did_you_mean
 
@@ -14,7 +14,8 @@ class ReportConfig(PretrainedConfig):
     """`text_config` is the decoder's own config.
 
     `base_decoder` names the folder or Hub id of frozen decoder weights, which are not saved again. It is
-    None where the whole decoder is trained. `lora` holds the arguments of PEFT's `LoraConfig`.
+    None where the whole decoder is trained. `base_sample` is a few of those weights, to know them again.
+    `lora` holds the arguments of PEFT's `LoraConfig`.
     `statistics_rows` is 0 for no standardisation, 1 for one mean and deviation a channel, or else the
     fixed number of feature vectors, each with its own.
     """
@@ -31,6 +32,7 @@ class ReportConfig(PretrainedConfig):
         statistics_rows: int = 0,
         feature_dropout: float = 0.0,
         base_decoder: str | None = None,
+        base_sample: list[float] | None = None,
         lora: dict[str, Any] | None = None,
         format_version: int = FORMAT_VERSION,
         **kwargs: Any,
@@ -47,7 +49,7 @@ class ReportConfig(PretrainedConfig):
         if resampler_tokens < 1:
             raise DlossError(f"resampler_tokens must be at least 1, not {resampler_tokens}.")
         if not isinstance(text_config, PretrainedConfig):
-            text_config = AutoConfig.for_model(**(text_config or {"model_type": "llama"}))
+            text_config = _decoder_config(text_config or {"model_type": "llama"})
         self.text_config = text_config
         self.feature_size = feature_size
         self.projector = projector
@@ -55,6 +57,7 @@ class ReportConfig(PretrainedConfig):
         self.statistics_rows = statistics_rows
         self.feature_dropout = feature_dropout
         self.base_decoder = base_decoder
+        self.base_sample = base_sample
         self.lora = lora
         self.format_version = format_version
         super().__init__(**kwargs)
@@ -76,3 +79,10 @@ class ReportConfig(PretrainedConfig):
 
     def _decoder(self) -> dict[str, Any]:
         return {name: value for name, value in self.text_config.to_dict().items() if not name.startswith("_")}
+
+
+def _decoder_config(stored: dict[str, Any]) -> PretrainedConfig:
+    if stored.get("model_type") in CONFIG_MAPPING:
+        return AutoConfig.for_model(**stored)
+    # A decoder with code of its own. Its real config replaces this one when it loads.
+    return PretrainedConfig.from_dict(stored)

@@ -8,7 +8,6 @@ import torch
 from peft import LoraConfig, inject_adapter_in_model
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
-from torch.nn.functional import cross_entropy
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutputWithPast
 from transformers.utils import SAFE_WEIGHTS_NAME, cached_file
@@ -19,7 +18,7 @@ from dloss_hf.models.loading import loading
 from dloss_hf.models.report.config import ReportConfig
 from dloss_hf.models.report.projectors import Projector
 
-_HUB_ACCESS = ("token", "cache_dir", "local_files_only", "force_download")
+_HUB_ACCESS = ("token", "cache_dir", "local_files_only", "force_download", "proxies")
 _HUB_LOCATION = ("revision", "subfolder")
 
 
@@ -39,6 +38,7 @@ class ReportModel(PreTrainedModel):
         super().__init__(config)
         # Before any part is attached: post_init would draw new weights for a loaded decoder.
         self.post_init()
+        self.loss_type = "ForCausalLM"
         self.language_model = load_decoder(config) if decoder is None else decoder
         config.text_config = self.language_model.config
         self.generation_config = self.language_model.generation_config
@@ -52,6 +52,8 @@ class ReportModel(PreTrainedModel):
             weight = self.get_input_embeddings().weight
             sample = torch.linspace(0, len(weight) - 1, 256, device=weight.device).long()
             embedded = self.get_input_embeddings()(sample).float()
+        if config.base_decoder:
+            _check_same_base(config, weight[sample[::16], 0].float().cpu())
         self.projector = Projector(config, embedded.shape[1], embedded.std().item()).to(weight.device)
         self._own_keys = {name for name, _ in self.projector.named_buffers("projector")}
         if config.base_decoder is None:
@@ -89,11 +91,11 @@ class ReportModel(PreTrainedModel):
         ).logits
         if labels is None:
             return CausalLMOutputWithPast(logits=logits)
-        targets = labels[:, 1:].to(logits.device)
-        scored = targets != -100
-        total = cross_entropy(logits[:, :-1][scored].float(), targets[scored], reduction="sum")
-        count = torch.as_tensor(scored.sum() if num_items_in_batch is None else num_items_in_batch)
-        return CausalLMOutputWithPast(loss=total / count.clamp(min=1).to(total.device), logits=logits)
+        # Through `loss_function`, like a stock model, which is where the fused head takes over.
+        loss = self.loss_function(
+            logits=logits, labels=labels, vocab_size=logits.shape[-1], num_items_in_batch=num_items_in_batch
+        )
+        return CausalLMOutputWithPast(loss=loss, logits=logits)
 
     @torch.no_grad()
     def generate(
@@ -226,6 +228,11 @@ def load_decoder(config: ReportConfig, **options: Any) -> Any:
     if dtype in (None, "auto"):
         dtype = config.text_config.dtype or torch.float32
     if config.base_decoder:
+        if Path(config.base_decoder).is_absolute() and not Path(config.base_decoder).is_dir():
+            raise DlossError(
+                f"The model's frozen decoder is no longer in {config.base_decoder}. Set base_decoder, in its "
+                "config.json or in from_pretrained, to that decoder's folder or Hub id."
+            )
         with loading(config.base_decoder):
             return AutoModelForCausalLM.from_pretrained(config.base_decoder, dtype=dtype, **options)
     device = options.pop("device_map", None) or "cpu"
@@ -233,6 +240,19 @@ def load_decoder(config: ReportConfig, **options: Any) -> Any:
         device = "cuda" if torch.cuda.is_available() else "cpu"
     dtype = getattr(torch, dtype) if isinstance(dtype, str) else dtype
     return AutoModelForCausalLM.from_config(config.text_config, dtype=dtype, **options).to(device)
+
+
+@torch.no_grad()
+def _check_same_base(config: ReportConfig, sample: torch.Tensor) -> None:
+    """LoRA fits any decoder of the same shape, and writes nonsense on the wrong one."""
+    if config.base_sample is None:
+        config.base_sample = sample.tolist()
+    # The tolerance lets the same weights be held in half precision.
+    elif not torch.allclose(sample, torch.tensor(config.base_sample), rtol=2**-7, atol=1e-6):
+        raise DlossError(
+            f"{config.base_decoder} is not the decoder that the model was trained on: its weights differ. "
+            "Set base_decoder, in the model's config.json or in from_pretrained, to the original."
+        )
 
 
 AutoConfig.register(ReportConfig.model_type, ReportConfig, exist_ok=True)
