@@ -18,14 +18,20 @@ RunStatistics = Sequence[Statistics]
 
 
 def study_differences(
-    baselines: Sequence[RunStatistics], candidates: Sequence[RunStatistics], resamples: int, seed: int
+    baselines: Sequence[RunStatistics],
+    candidates: Sequence[RunStatistics],
+    study_index: np.ndarray,
+    resamples: int,
+    seed: int,
 ) -> Scores:
     """For each metric, [resamples]: the mean within-seed difference on a resample of the studies.
 
     Every run sees the same resample, and every score is computed again from that resample's totals.
+    `study_index` [scans] counts from 0.
     """
-    studies = baselines[0][0].per_study.shape[0]
-    runs = [_Totals(run) for run in [*baselines, *candidates]]
+    studies, scans = int(study_index.max()) + 1, np.arange(len(study_index))
+    pooling = sparse.csr_matrix((np.ones(len(scans)), (study_index, scans)))
+    runs = [_Totals(run, pooling) for run in [*baselines, *candidates]]
     generator = np.random.default_rng(seed)
     step = max(1, min(_RESAMPLES_AT_ONCE, _WEIGHTS_AT_ONCE // studies))
     differences: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(resamples))
@@ -65,15 +71,17 @@ def interval(estimate: float, resampled: np.ndarray, units: int) -> list[float]:
 class _Totals:
     """One run's statistics, with the dense ones side by side so that a product reads the weights once."""
 
-    def __init__(self, statistics: RunStatistics) -> None:
-        self._sparse = [one for one in statistics if sparse.issparse(one.per_study)]
-        self._dense = [one for one in statistics if not sparse.issparse(one.per_study)]
-        self._joined = np.hstack([one.per_study for one in self._dense]) if self._dense else None
-        self._ends = np.cumsum([one.per_study.shape[1] for one in self._dense])
+    def __init__(self, statistics: RunStatistics, pooling: sparse.csr_matrix) -> None:
+        """`pooling` [studies, scans] adds up the scans of each study."""
+        self._sparse = [one for one in statistics if sparse.issparse(one.per_scan)]
+        self._dense = [one for one in statistics if not sparse.issparse(one.per_scan)]
+        self._pooled = [(pooling @ one.per_scan).T for one in self._sparse]
+        self._joined = pooling @ np.hstack([one.per_scan for one in self._dense]) if self._dense else None
+        self._ends = np.cumsum([one.per_scan.shape[1] for one in self._dense])
 
     def scores(self, weights: np.ndarray) -> Scores:
         """`weights` [studies, resamples] says how often each study was drawn."""
-        totals = [(one.per_study.T @ weights).T for one in self._sparse]
+        totals = [(pooled @ weights).T for pooled in self._pooled]
         if self._joined is not None:
             totals += np.split(weights.T @ self._joined, self._ends[:-1], axis=1)
         scores: Scores = {}

@@ -9,13 +9,12 @@ from os import PathLike
 from typing import Any
 
 import torch
-from accelerate.utils import broadcast_object_list, gather_object
 from transformers import TrainerCallback
 
 from dloss_hf.evaluation.evaluate import evaluate_run
 from dloss_hf.evaluation.metric_names import FINDING_METRICS, TEXT_METRICS, TITLES
 from dloss_hf.evaluation.predictions import Run, read_run
-from dloss_hf.evaluation.progress import progress_if_slow
+from dloss_hf.evaluation.processes import in_shared_batches, on_main_process
 from dloss_hf.evaluation.scoring import Concepts, ScoringPlan
 from dloss_hf.evaluation.text_metrics import check_computable
 from dloss_hf.files.errors import DlossError, did_you_mean
@@ -71,7 +70,7 @@ class ReportScoresCallback(TrainerCallback):
         self._unwritten = _read_rows(rows, reference, may_repeat_ids=labels is None)
         self._plan.check_rows(self._unwritten)
         self._warned: list[str] = []
-        self._on_main_process(lambda: check_computable(self._plan.metrics))
+        on_main_process(trainer.args, lambda: check_computable(self._plan.metrics))
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if args.eval_strategy == "no":
@@ -89,25 +88,10 @@ class ReportScoresCallback(TrainerCallback):
         last_prefix = f"eval_{list(sets)[-1]}" if isinstance(sets, dict) else "eval"
         if f"{last_prefix}_runtime" not in metrics:
             return
-        predictions = self._write_all()
-        scores = self._on_main_process(lambda: self._score(predictions))
+        predictions = in_shared_batches(args, len(self._rows), self._batch_size, self._write)
+        scores = on_main_process(args, lambda: self._score(predictions))
         metrics.update(scores)
         self._trainer.log(scores)
-
-    def _write_all(self) -> dict[int, str]:
-        """Each row's report, on every process. Batches are the same however many processes share them."""
-        args, count = self._trainer.args, len(self._rows)
-        starts = range(0, count, self._batch_size)
-        # Sharded models need every process to make the same number of calls, so the last round wraps.
-        rounds: Iterable[int] = range(0, len(starts), args.world_size)
-        if args.process_index == 0 and not args.disable_tqdm:
-            rounds = progress_if_slow(rounds, "Generating")
-        written: list[tuple[int, str]] = []
-        for first in rounds:
-            start = starts[(first + args.process_index) % len(starts)]
-            batch = range(start, min(start + self._batch_size, count))
-            written += zip(batch, self._write(batch), strict=True)
-        return dict(gather_object(written))
 
     def _write(self, indices: Sequence[int]) -> list[str]:
         model, device = self._trainer.model, self._trainer.args.device
@@ -127,7 +111,7 @@ class ReportScoresCallback(TrainerCallback):
             )
         return reports
 
-    def _score(self, predictions: Mapping[int, str]) -> dict[str, float]:
+    def _score(self, predictions: Sequence[str]) -> dict[str, float]:
         reports = [row._replace(prediction=predictions[row.row - 1]) for row in self._unwritten.reports]
         result = evaluate_run(replace(self._unwritten, reports=reports), self._plan)
         warnings = result["warnings"] + [
@@ -140,19 +124,6 @@ class ReportScoresCallback(TrainerCallback):
                 logger.warning("Validation at step %d: %s", self._trainer.state.global_step, warning)
         self._warned = warnings
         return {f"eval_{name}": result[name] for name in _LOGGED if result.get(name) is not None}
-
-    def _on_main_process(self, work: Callable[[], Any]) -> Any:
-        """Every process gets the result or the error, so that none is left waiting."""
-        outcome = None
-        if self._trainer.args.process_index == 0:
-            try:
-                outcome = work()
-            except DlossError as error:
-                outcome = error
-        (outcome,) = broadcast_object_list([outcome])
-        if isinstance(outcome, DlossError):
-            raise outcome
-        return outcome
 
 
 def _check_deciding_metric(name: str, has_concepts: bool) -> None:
@@ -178,8 +149,8 @@ def _read_rows(rows: Sequence[Row], reference: str | Callable[[Row], str], may_r
         named = row if isinstance(row, Mapping) else {}
         study, organ = str(named.get("id", index + 1)), named.get("organ")
         seen[study, organ] += 1
-        # A study's second image, or another table's study of the same id, is scored as one more study.
-        repeat = f" ({seen[study, organ]})" if may_repeat_ids and seen[study, organ] > 1 else ""
+        # A repeated id is a further scan of that study.
+        repeat = f"#{seen[study, organ]}" if may_repeat_ids and seen[study, organ] > 1 else ""
         text = row[reference] if isinstance(reference, str) else reference(row)
         records.append({"id": study + repeat, "organ": organ, "prediction": "", "reference": text})
     return read_run(records, name=_ROWS)

@@ -34,6 +34,7 @@ def compare_reports(
     page: str | PathLike[str] | None = None,
     page_text: bool = True,
     names: tuple[str, str] = ("Baseline", "Candidate"),
+    notes: Sequence[str] = (),
     resamples: int = bootstrap.RESAMPLES,
     seed: int = 0,
 ) -> dict[str, Any]:
@@ -45,6 +46,7 @@ def compare_reports(
         page: where to write the comparison as one self-contained HTML file.
         page_text: False leaves reports, ids and file names out of the page, so that it can be shared.
         names: what to call the two sides.
+        notes: warnings of your own, to stand first among the comparison's.
         seed: the seed of the resampling.
 
     The other arguments are those of `evaluate_reports`.
@@ -81,6 +83,7 @@ def compare_reports(
         "groups": {name: _compared(group, names, resamples, seed) for name, group in scored.groups.items()},
     }
     comparison["warnings"] += _seed_warnings(runs[: len(baselines)], runs[len(baselines) :])
+    comparison["warnings"][:0] = notes
     if page is not None:
         write_page(page, comparison, scored.overall, labelled=labels is not None, with_text=page_text)
     return comparison
@@ -109,7 +112,11 @@ def _compared(scored: Scored, names: tuple[str, str], resamples: int, seed: int)
     by_study = {}
     if scored.studies > 1 and scored.statistics[0]:
         by_study = bootstrap.study_differences(
-            scored.statistics[:seeds], scored.statistics[seeds:], resamples, seed
+            scored.statistics[:seeds],
+            scored.statistics[seeds:],
+            scored.runs[0].study_index(),
+            resamples,
+            seed,
         )
     metrics = {
         metric: _difference(values[metric], by_study.get(metric), scored.studies, resamples, seed)

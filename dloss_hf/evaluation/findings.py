@@ -1,6 +1,6 @@
 """Precision, recall and F1 of findings, with the controls that show what the image contributed.
 
-The unit is one finding of one study, for whole reports and for organ rows alike.
+The unit is one finding of one scan, for whole reports and for organ rows alike.
 """
 
 from collections.abc import Mapping, Sequence
@@ -22,15 +22,15 @@ class FindingScorer:
     def __init__(self, run: Run, reader: FindingReader, labels: Mapping[str, set[Finding]] | None) -> None:
         self.reader = reader
         self.row_organs = reader.organs(run)
-        self.study_index = run.study_index()
-        self._shape = (int(self.study_index[-1]) + 1, len(reader.findings))
+        self.scan_index = run.scan_index()
+        self._shape = (int(self.scan_index[-1]) + 1, len(reader.findings))
         self._organs = list(dict.fromkeys(organ for organ, _ in reader.findings))
         self._organ_of = np.array([self._organs.index(organ) for organ, _ in reader.findings])
-        # [studies, organs]: whether the model was asked about that organ of that study.
+        # [scans, organs]: whether the model was asked about that organ of that scan.
         self._asked = np.zeros((self._shape[0], len(self._organs)), dtype=bool)
         for number, organ in enumerate(self._organs):
-            self._asked[self.study_index[np.isin(self.row_organs, ["", organ])], number] = True
-        # [studies, findings]
+            self._asked[self.scan_index[np.isin(self.row_organs, ["", organ])], number] = True
+        # [scans, findings]
         self.truth = (
             self._stated([row.reference for row in run.reports])
             if labels is None
@@ -54,7 +54,7 @@ class FindingScorer:
 
     def breakdown(self, statistics: Sequence[Statistics]) -> dict[str, list[dict[str, Any]]]:
         """Scores by concept and by organ, the commonest first. Several runs' counts are averaged."""
-        totals = np.mean([np.asarray(one.per_study.sum(axis=0)).ravel() for one in statistics], axis=0)
+        totals = np.mean([np.asarray(one.per_scan.sum(axis=0)).ravel() for one in statistics], axis=0)
         counts = np.array(self._counts(totals))
         concepts = [
             {"organ": organ, "concept": concept, **_summary(counts[:, number])}
@@ -91,23 +91,25 @@ class FindingScorer:
     def _stated(self, texts: Sequence[str]) -> np.ndarray:
         stated = np.zeros(self._shape, dtype=bool)
         rows = zip(
-            progress_if_slow(texts, "Findings"), self.row_organs, self.study_index.tolist(), strict=True
+            progress_if_slow(texts, "Findings"), self.row_organs, self.scan_index.tolist(), strict=True
         )
-        for text, organ, study in rows:
+        for text, organ, scan in rows:
             for mention in self.reader.stated(text, organ):
-                stated[study, mention.finding] = True
+                stated[scan, mention.finding] = True
         return stated
 
     def _labelled(self, run: Run, labels: Mapping[str, set[Finding]]) -> np.ndarray:
         truth = np.zeros(self._shape, dtype=bool)
         numbers = {finding: number for number, finding in enumerate(self.reader.findings)}
-        for report, study in zip(run.reports, self.study_index.tolist(), strict=True):
-            if report.id not in labels:
+        studies = run.study_names()
+        for report, scan in zip(run.reports, self.scan_index.tolist(), strict=True):
+            present = labels.get(report.id, labels.get(studies[scan]))
+            if present is None:
                 raise DlossError(
                     f"{run.where(report)}: id {report.id!r} is not in the label table. "
                     "Add it there, or check that both files use the same kind of id."
                 )
-            truth[study, [numbers[finding] for finding in labels[report.id]]] = True
+            truth[scan, [numbers[finding] for finding in present]] = True
         return truth
 
 

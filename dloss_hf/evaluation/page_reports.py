@@ -40,9 +40,9 @@ def report_data(baseline: Run, candidate: Run, scorer: FindingScorer | None) -> 
 
 
 def _true_findings(scorer: FindingScorer, row: int) -> list[int]:
-    of_study = np.flatnonzero(scorer.truth[scorer.study_index[row]]).tolist()
+    of_scan = np.flatnonzero(scorer.truth[scorer.scan_index[row]]).tolist()
     return [
-        finding for finding in of_study if scorer.row_organs[row] in ("", scorer.reader.findings[finding][0])
+        finding for finding in of_scan if scorer.row_organs[row] in ("", scorer.reader.findings[finding][0])
     ]
 
 

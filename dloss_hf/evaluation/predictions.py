@@ -1,5 +1,6 @@
 """Generated reports, read from a file or from memory, and lined up across runs."""
 
+import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -16,17 +17,20 @@ from dloss_hf.files.tables import Row, open_table
 # ROUGE-L takes time and memory in the product of two lengths. Long real reports have a quarter of this.
 MAX_CHARACTERS = 30_000
 
+_FURTHER_SCAN = re.compile(r"#\d+$")
+
 ReportSource = str | PathLike[str] | Iterable[Mapping[str, Any]]
 
 
 class Report(NamedTuple):
-    """One row. `organ`, `reference` and `group` are "" where the row has none."""
+    """One row. `organ`, `reference`, `group` and `study_id` are "" where the row has none."""
 
     id: str
     organ: str
     prediction: str
     reference: str
     group: str
+    study_id: str
     row: int
 
     @property
@@ -48,10 +52,20 @@ class Run:
     def where(self, report: Report) -> str:
         return f"{self.name}, row {report.row}"
 
-    def study_index(self) -> np.ndarray:
-        """[rows]: the study of each row, counted from 0. A study's organ rows are adjacent."""
+    def scan_index(self) -> np.ndarray:
+        """[rows]: the scan (the id) of each row, counted from 0. A scan's organ rows are adjacent."""
         ids = [report.id for report in self.reports]
         return np.cumsum([0, *(later != earlier for earlier, later in pairwise(ids))])
+
+    def study_names(self) -> list[str]:
+        """[scans]: its `study_id` if there is one. `generate` calls further scans of study 7 `7#2`, `7#3`."""
+        given = {report.id: report.study_id for report in self.reports}
+        firsts = {scan: _FURTHER_SCAN.sub("", scan) for scan in given}
+        return [given[scan] or (first if first in given else scan) for scan, first in firsts.items()]
+
+    def study_index(self) -> np.ndarray:
+        """[scans]: the study of each scan, counted from 0."""
+        return np.unique(self.study_names(), return_inverse=True)[1]
 
     def subset(self, rows: Sequence[int]) -> "Run":
         return replace(self, reports=[self.reports[row] for row in rows])
@@ -115,7 +129,7 @@ def check_same_rows(first: Run, other: Run) -> None:
                     f"(rows like this: {len(extra):,}). Generate every file from the same table and split."
                 )
     for ours, theirs in zip(first.reports, other.reports, strict=True):
-        for field in ("reference", "group"):
+        for field in ("reference", "group", "study_id"):
             one, two = getattr(ours, field), getattr(theirs, field)
             if one != two and one.split() != two.split():
                 raise DlossError(
@@ -150,6 +164,7 @@ def _report(row: Row, group_by: str | None) -> Report:
         cells[2],
         cells[3],
         row.text(group_by) if group_by else "",
+        row.text("study_id"),
         row.number,
     )
     if not report.id:
@@ -169,7 +184,8 @@ def _check_references(run: Run) -> None:
     if 0 < len(lacking) < len(run.reports):
         raise DlossError(
             f"{run.where(lacking[0])}: the 'reference' is missing or empty "
-            f"(rows like this: {len(lacking):,}). Fill it in, or leave such rows out with --skip-unreferenced."
+            f"(rows like this: {len(lacking):,}). "
+            "Fill it in, or leave such rows out with --skip-unreferenced."
         )
 
 

@@ -140,18 +140,18 @@ def _score(
     findings: FindingScorer | None,
     is_group: bool,
 ) -> Scored:
-    study_index = runs[0].study_index()
+    scan_index = runs[0].scan_index()
     statistics: list[list[Statistics]] = [[] for _ in runs]
     constant: dict[str, float] = {}
     if text is not None:
-        *statistics, overall_constant, group_constant = text.statistics(rows, study_index)
+        *statistics, overall_constant, group_constant = text.statistics(rows, scan_index)
         constant = _overall(group_constant if is_group else overall_constant)
     if findings is not None:
         for run, run_statistics in zip(runs, statistics, strict=True):
             run_statistics.append(findings.statistics(run))
         constant["finding_f1"] = findings.best_constant_f1()
     scores = [_overall(one) | controls.variety(run) for run, one in zip(runs, statistics, strict=True)]
-    studies = int(study_index[-1]) + 1
+    studies = len(set(runs[0].study_names()))
     true_findings = int(findings.truth.sum()) if findings else None
     warnings = controls.data_warnings(studies, true_findings, "cider" in scores[0])
     return Scored(runs, studies, statistics, scores, constant, findings, warnings)

@@ -11,13 +11,13 @@ Scores = dict[str, np.ndarray]
 
 @dataclass(frozen=True)
 class Statistics:
-    """What one run's metric needs from each study, and how the totals become scores."""
+    """What one run's metric needs from each scan, and how the totals become scores."""
 
-    per_study: Any  # [studies, columns], a dense array or a SciPy sparse one
+    per_scan: Any  # [scans, columns], a dense array or a SciPy sparse one
     score: Callable[[np.ndarray], Scores]  # totals [..., columns] -> {metric: [...]}
 
     def overall(self) -> dict[str, float]:
-        totals = np.asarray(self.per_study.sum(axis=0), dtype=float).ravel()
+        totals = np.asarray(self.per_scan.sum(axis=0), dtype=float).ravel()
         return {metric: float(value) for metric, value in self.score(totals).items()}
 
 

@@ -75,8 +75,8 @@ def print_warnings(result: Result) -> None:
 
 def _parts(result: Result) -> Iterable[tuple[str, Result]]:
     for group, part in [("", result), *result["groups"].items()]:
-        organ_rows = f", organ rows: {part['rows']:,}" * (part["rows"] != part["studies"])
-        yield f"{group + '. ' if group else ''}Studies: {part['studies']:,}{organ_rows}", part
+        rows = f", rows: {part['rows']:,}" * (part["rows"] != part["studies"])
+        yield f"{group + '. ' if group else ''}Studies: {part['studies']:,}{rows}", part
 
 
 def _score(value: float | None) -> str:

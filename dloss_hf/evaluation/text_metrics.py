@@ -69,8 +69,8 @@ class TextScorer:
             except DlossError as error:
                 self.not_computed[metric] = str(error)
 
-    def statistics(self, rows: Sequence[int], study_index: np.ndarray) -> list[list[Statistics]]:
-        """For each run, one entry for each metric. `study_index` [rows] is sorted."""
+    def statistics(self, rows: Sequence[int], scan_index: np.ndarray) -> list[list[Statistics]]:
+        """For each run, one entry for each metric. `scan_index` [rows] is sorted."""
         scored = {
             metric: (values, pair_of_row[:, rows]) for metric, (values, pair_of_row) in self._scored.items()
         }
@@ -79,7 +79,7 @@ class TextScorer:
                 scored["cider"] = self._cider(rows)
             except DlossError as error:
                 self.not_computed["cider"] = str(error)
-        first_rows = np.flatnonzero(np.diff(study_index, prepend=-1))
+        first_rows = np.flatnonzero(np.diff(scan_index, prepend=-1))
         runs: list[list[Statistics]] = [[] for _ in self._pair_of_row]
         for metric, (values, pair_of_row) in scored.items():
             for run, pairs in zip(runs, pair_of_row, strict=False):
