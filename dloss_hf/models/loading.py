@@ -13,6 +13,12 @@ from dloss_hf.files.errors import DlossError
 _TILING_SWITCHES = ("do_image_splitting", "do_split_image", "do_pan_and_scan", "crop_to_patches")
 
 
+def best_device() -> torch.device:
+    if hasattr(torch, "accelerator") and torch.accelerator.is_available():
+        return torch.accelerator.current_accelerator() or torch.device("cpu")
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
 @contextmanager
 def loading(name: str) -> Iterator[None]:
     """Words a failure to load `name` as one message."""

@@ -1,0 +1,51 @@
+"""`dloss-hf generate`."""
+
+import argparse
+from dataclasses import fields
+
+from dloss_hf.workflows.options import Columns
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="dloss-hf generate",
+        description="Write reports as rows of id, prediction and, where known, reference and organ. "
+        "A model of organ rows also writes whole reports, to NAME.reports.jsonl.",
+    )
+    add = parser.add_argument
+    add("--model", required=True, metavar="DIR", help="the output of train, a checkpoint in it, or a Hub id")
+    add("--data", required=True, nargs="+", action="extend", metavar="TABLE", help="scans; may be repeated")
+    add("--out", required=True, metavar="NAME.jsonl")
+    add("--split", help="train, validation, test or all; default: test if the table marks any, else all")
+    add("--limit", type=int, metavar="N", help="only the first N scans")
+    add("--keep-columns", nargs="+", default=[], metavar="NAME", help="columns to copy into the output")
+    add("--features", metavar="DIR", help="a feature store to read and add to; default: a temporary one")
+    add("--skip-bad-scans", action="store_true", help="go on without the scans that have no features")
+    add("--base-model", metavar="MODEL", help="where the frozen base is, if it has moved since training")
+    add("--trust-remote-code", action="store_true", help="run code that the model names")
+    columns = parser.add_argument_group("columns", "The names given in training are tried first.")
+    for column in fields(Columns):
+        flag = f"--{column.name.replace('_', '-')}"
+        columns.add_argument(flag, f"--{column.name}", metavar="NAME", help=column.metadata["help"])
+    add = parser.add_argument_group("decoding").add_argument
+    add("--batch-size", type=int, metavar="N", help="default: 16")
+    add("--max-new-tokens", "--max_new_tokens", type=int, metavar="N", help="default: 256")
+    add("--num-beams", "--num_beams", type=int, metavar="N", help="default: 1, which is greedy")
+    add("--no-repeat-ngram-size", type=int, metavar="N", help="forbid repeats of N tokens; default: off")
+    return parser
+
+
+def run(argv: list[str]) -> None:
+    flags = vars(_parser().parse_args(argv))
+
+    from dloss_hf.models.generation import Decoding
+    from dloss_hf.workflows.generate import GenerateOptions, generate
+
+    def given(kind: type) -> dict:
+        return {item.name: flags[item.name] for item in fields(kind) if flags.get(item.name) is not None}
+
+    options = GenerateOptions(
+        **given(GenerateOptions), columns=Columns(**given(Columns)), decoding=Decoding(**given(Decoding))
+    )
+    for path, rows in generate(flags["model"], flags["data"], flags["out"], options).items():
+        print(f"Wrote {rows:,} rows to {path}.")

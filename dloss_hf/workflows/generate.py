@@ -1,0 +1,217 @@
+"""`dloss-hf generate`: a trained model and a table of scans in, reports out."""
+
+import sys
+import tempfile
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from dloss_hf.concepts.vocabulary import ConceptVocabulary
+from dloss_hf.files.errors import DlossError
+from dloss_hf.files.hub import fetch_file
+from dloss_hf.files.progress import with_progress
+from dloss_hf.files.tables import write_jsonl
+from dloss_hf.imaging.settings import PRECOMPUTED
+from dloss_hf.imaging.store import is_store
+from dloss_hf.models.generation import Decoding, PromptCollator, generate_reports
+from dloss_hf.models.loading import best_device
+from dloss_hf.models.prompts import PromptTemplate
+from dloss_hf.workflows import feature_runs, image_runs
+from dloss_hf.workflows.examples import Example, ExampleReader, describe_skipped, fill_prompts
+from dloss_hf.workflows.options import Columns, require
+from dloss_hf.workflows.organ_examples import ask_for_each_organ, assemble_report
+from dloss_hf.workflows.output_folder import check_is_no_input
+from dloss_hf.workflows.saved_run import RUN_FILE, SavedRun
+from dloss_hf.workflows.splits import TEST, read_split
+
+_OWN_KEYS = ("id", "organ", "prediction", "reference")
+
+
+@dataclass(frozen=True)
+class GenerateOptions:
+    split: str | None = None  # train, validation, test or all; default: test if any row is, else all
+    limit: int | None = None  # scans, from the top
+    columns: Columns = field(default_factory=Columns)
+    keep_columns: Sequence[str] = ()
+    decoding: Decoding = field(default_factory=Decoding)
+    features: str | None = None
+    skip_bad_scans: bool = False
+    base_model: str | None = None
+    trust_remote_code: bool = False
+
+    def __post_init__(self) -> None:
+        require(self.limit is None or self.limit > 0, "limit must be at least 1.")
+        for name in self.keep_columns:
+            require(
+                name.casefold() not in _OWN_KEYS, f"keep_columns: {name!r} is a key of the output already."
+            )
+
+
+def generate(
+    model: str | Path,
+    data: str | Path | Sequence[str | Path],
+    out: str | Path,
+    options: GenerateOptions | None = None,
+) -> dict[Path, int]:
+    """Writes `out` and, for a model of organ rows, `assembled_path(out)`. Returns each file's row count."""
+    options = options or GenerateOptions()
+    tables = [data] if isinstance(data, str | Path) else list(data)
+    saved = _saved_run(str(model))
+    outputs = [Path(out), assembled_path(out)] if saved.organs else [Path(out)]
+    _check_outputs(outputs, [*tables, *Path(model).glob("*.json"), *Path(model).glob("*.safetensors")])
+    prompt = PromptTemplate(saved.prompt)
+    reader = _reader(saved, prompt, options)
+    rows, chosen = _choose(reader.read(tables), options)
+    require(rows, f"No row is left to write a report for.{describe_skipped(reader.skipped)}")
+    vocabulary = ConceptVocabulary.from_pretrained(str(model)) if saved.organs else None
+    examples = ask_for_each_organ(rows, saved.organs, vocabulary) if vocabulary else _whole_reports(rows)
+    fill_prompts(examples, prompt)
+    with tempfile.TemporaryDirectory(prefix="dloss-hf-features-") as scratch:
+        store = Path(options.features or scratch).expanduser()
+        loaded, collator, examples = _load(str(model), saved, examples, store, options, reader.skipped)
+        print(f"{chosen}{describe_skipped(reader.skipped)}", file=sys.stderr)
+        written = _write_reports(loaded, collator, examples, options.decoding)
+    files = [list(zip(examples, written, strict=True))]
+    if vocabulary:
+        files.append(list(_assembled(rows, examples, written, vocabulary)))
+    if 0 < (lacking := sum(not example["text"] for example in examples)) < len(examples):
+        print(
+            f"{lacking:,} rows have no reference. To score {out}, add --skip-unreferenced.", file=sys.stderr
+        )
+    return {
+        path: write_jsonl(path, (_output_row(*pair, len(tables) > 1, options.keep_columns) for pair in pairs))
+        for path, pairs in zip(outputs, files, strict=True)
+    }
+
+
+def assembled_path(out: str | Path) -> Path:
+    return Path(out).with_suffix(".reports.jsonl")
+
+
+def _reader(saved: SavedRun, prompt: PromptTemplate, options: GenerateOptions) -> ExampleReader:
+    require(
+        saved.features or not options.features, "This model reads the images itself. Leave out --features."
+    )
+    reads_files = saved.features is not None and saved.features["encoder"] == PRECOMPUTED
+    return ExampleReader(
+        options.columns,
+        prompt,
+        options.keep_columns,
+        needs_text=False,
+        has_store=options.features is not None and is_store(Path(options.features).expanduser()),
+        trained_on={"image_column": "features", **saved.columns} if reads_files else saved.columns,
+    )
+
+
+def _load(
+    source: str,
+    saved: SavedRun,
+    examples: list[Example],
+    store: Path,
+    options: GenerateOptions,
+    skipped: Counter[str],
+) -> tuple[Any, PromptCollator, list[Example]]:
+    """The model, its collator, and the examples that it can read. Their scans are checked first."""
+    device = best_device()
+    how = {
+        "dtype": torch.float32 if device.type == "cpu" else getattr(torch, saved.dtype),
+        "base_model": options.base_model,
+        "trust_remote_code": options.trust_remote_code,
+    }
+    collator: PromptCollator
+    if saved.features is None:
+        image_runs.check_images(examples)
+        model, collator = image_runs.load(source, saved, **how)
+        return model.to(device), collator, examples
+    result = feature_runs.generation_features(
+        saved, examples, store, device=str(device), trust_remote_code=options.trust_remote_code
+    )
+    examples = feature_runs.with_features(examples, result, skipped, skip_bad_scans=options.skip_bad_scans)
+    for message in result.failures.values():
+        print(f"Skipped {message}", file=sys.stderr)
+    require(examples, f"No row is left to write a report for.{describe_skipped(skipped)}")
+    model, collator = feature_runs.load(source, saved, result.store, **how)
+    return model.to(device), collator, examples
+
+
+def _output_row(example: Example, prediction: str, is_pooled: bool, kept: Sequence[str]) -> dict[str, str]:
+    row = {key: example[key] for key in ("id", "organ") if key in example}
+    row["prediction"] = prediction
+    if example["text"]:
+        row["reference"] = example["text"]
+    if is_pooled:
+        row["source"] = example["source"]
+    return row | {name: example["quoted"][name] for name in kept}
+
+
+def _saved_run(model: str) -> SavedRun:
+    if Path(model).is_dir() and not Path(model, RUN_FILE).is_file():
+        raise DlossError(
+            f"{model} has no {RUN_FILE}. Give the output of dloss-hf train, or a checkpoint in it."
+        )
+    return SavedRun.load(fetch_file(model, RUN_FILE))
+
+
+def _check_outputs(outputs: Sequence[Path], inputs: Sequence[str | Path]) -> None:
+    """Finds now what would otherwise fail after the last report is written."""
+    for path in outputs:
+        check_is_no_input(path, inputs)
+        require(path.suffix.lower() in (".jsonl", ".json"), f"{path}: --out is JSON lines. End it in .jsonl.")
+        require(not path.is_dir(), f"{path} is a folder. Give the name of a file to write.")
+        path.parent.mkdir(parents=True, exist_ok=True)
+
+
+def _choose(rows: list[Example], options: GenerateOptions) -> tuple[list[Example], str]:
+    """The rows of the wanted split within the limit, and a sentence that says which those are."""
+    splits = {row["split"] for row in rows} - {""}
+    if options.split is None:
+        # A pooled table with no split column is an external test set.
+        tested = {row["source"] for row in rows if row["split"] == TEST}
+        kept = [row for row in rows if row["split"] == TEST or row["source"] not in tested]
+        which = "the test split (--split all takes every row)" if len(kept) < len(rows) else "every row"
+    elif options.split.casefold() == "all":
+        kept, which = rows, "every row"
+    else:
+        split = read_split(options.split, "--split")
+        kept, which = [row for row in rows if row["split"] == split], f"the {split} split"
+        require(kept, f"No row is in {which}. The splits found: {', '.join(sorted(splits)) or 'none'}.")
+    scans = set(list(dict.fromkeys(row["id"] for row in kept))[: options.limit])
+    return [row for row in kept if row["id"] in scans], f"Scans: {len(scans):,}, from {which}."
+
+
+def _whole_reports(rows: list[Example]) -> list[Example]:
+    for row in rows:
+        require("organ" not in row, f"{row['where']} is an organ row, but this model writes whole reports.")
+    return rows
+
+
+def _write_reports(
+    model: Any, collator: PromptCollator, examples: Sequence[Example], decoding: Decoding
+) -> list[str]:
+    return list(
+        with_progress(generate_reports(model, collator, examples, decoding), "Writing", len(examples))
+    )
+
+
+def _assembled(
+    rows: Sequence[Example],
+    examples: Sequence[Example],
+    written: Sequence[str],
+    vocabulary: ConceptVocabulary,
+) -> Iterable[tuple[Example, str]]:
+    """Each scan as one example with its whole reference, and the report put together from its organs."""
+    predictions: dict[str, dict[str, str]] = {}
+    references: dict[str, dict[str, str]] = {}
+    for example, text in zip(examples, written, strict=True):
+        predictions.setdefault(example["id"], {})[example["organ"]] = text
+        references.setdefault(example["id"], {})[example["organ"]] = example["text"]
+    row_of = {row["id"]: row for row in rows}
+    for scan, by_organ in predictions.items():
+        whole = dict(row_of[scan])
+        if whole.pop("organ", None):
+            whole["text"] = assemble_report(references[scan], vocabulary)
+        yield whole, assemble_report(by_organ, vocabulary)

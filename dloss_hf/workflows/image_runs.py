@@ -1,0 +1,78 @@
+"""Runs on a stock vision-language model, which reads the images itself."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftConfig, PeftModel
+from transformers.utils import find_adapter_config_file
+
+from dloss_hf.files.errors import DlossError
+from dloss_hf.models.image_collator import ImageCollator
+from dloss_hf.models.loading import load_processor, load_vision_language_model, loading
+from dloss_hf.models.lora import add_lora
+from dloss_hf.workflows.examples import Example
+from dloss_hf.workflows.options import ModelOptions
+from dloss_hf.workflows.saved_run import SavedRun
+from dloss_hf.workflows.scan_cells import check_images_open, check_scans_exist
+
+
+def check_images(examples: Sequence[Example]) -> None:
+    check_scans_exist(examples)
+    check_images_open(examples)
+
+
+def start(options: ModelOptions, saved: SavedRun) -> tuple[Any, ImageCollator]:
+    """The model to train, and its collator."""
+    # The adapter records this name, and must find its base from any folder.
+    name = str(options.model)
+    name = str(Path(name).resolve()) if Path(name).is_dir() else name
+    with loading(name):
+        is_adapter = find_adapter_config_file(name)
+    if is_adapter:
+        raise DlossError(
+            f"{name} is an adapter. Give its base model as --model; "
+            "to continue a run, add --resume-from-checkpoint."
+        )
+    collator = _collator(name, saved, options.trust_remote_code)
+    dtype = getattr(torch, saved.dtype) if options.lora_r else torch.float32
+    model = load_vision_language_model(name, dtype=dtype, trust_remote_code=options.trust_remote_code)
+    if options.lora_r:
+        model = add_lora(
+            model,
+            rank=options.lora_r,
+            alpha=options.lora_alpha,
+            dropout=options.lora_dropout,
+            targets=options.lora_targets,
+            projector=options.projector_modules,
+        )
+    return model, collator
+
+
+def load(
+    source: str, saved: SavedRun, *, dtype: torch.dtype, base_model: str | None, trust_remote_code: bool
+) -> tuple[Any, ImageCollator]:
+    """A trained model, and its collator."""
+    collator = _collator(source, saved, trust_remote_code)
+    with loading(source):
+        if not find_adapter_config_file(source):
+            return load_vision_language_model(
+                source, dtype=dtype, trust_remote_code=trust_remote_code
+            ), collator
+        base_model = base_model or PeftConfig.from_pretrained(source).base_model_name_or_path
+        if Path(base_model).is_absolute() and not Path(base_model).is_dir():
+            raise DlossError(
+                f"The base model is no longer at {base_model}. Give its place with --base-model."
+            )
+        base = load_vision_language_model(base_model, dtype=dtype, trust_remote_code=trust_remote_code)
+        model = PeftModel.from_pretrained(base, source)
+    # Merging is faster, but in half precision it would round away part of what was learnt.
+    return (model.merge_and_unload() if dtype == torch.float32 else model), collator
+
+
+def _collator(name: str, saved: SavedRun, trust_remote_code: bool) -> ImageCollator:
+    processor = load_processor(name, tile_images=saved.tile_images, trust_remote_code=trust_remote_code)
+    return ImageCollator(
+        processor, max_report_tokens=saved.max_report_tokens, max_image_size=saved.max_image_size
+    )

@@ -1,0 +1,149 @@
+"""From a run's tables to its training and validation examples."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from dloss_hf.concepts.mention import NORMAL
+from dloss_hf.concepts.vocabulary import ConceptVocabulary, as_vocabulary
+from dloss_hf.files.errors import DlossError
+from dloss_hf.models.prompts import ORGAN_PROMPT, REPORT_PROMPT, PromptTemplate, control_token_ids
+from dloss_hf.targets.label_files import LabelFile
+from dloss_hf.workflows.examples import Example, ExampleReader, describe_skipped, fill_prompts, naming_row
+from dloss_hf.workflows.options import Columns, DataOptions
+from dloss_hf.workflows.organ_examples import split_into_organs, undescribed_organs
+from dloss_hf.workflows.splits import TEST, TRAIN, VALIDATION, check_splits_are_apart, hold_out
+
+
+@dataclass
+class TrainingData:
+    examples: list[Example]  # training and validation rows; test rows never get this far
+    vocabulary: ConceptVocabulary
+    prompt: PromptTemplate
+    test_rows: int
+    skipped: Counter[str]
+
+    def of(self, split: str) -> list[Example]:
+        return [example for example in self.examples if example["split"] == split]
+
+    @property
+    def organs(self) -> list[str]:
+        seen = {example.get("organ") for example in self.of(TRAIN)}
+        return [organ for organ in self.vocabulary.organs if organ in seen]
+
+    def describe(self) -> str:
+        unit = "Organ rows" if self.organs else "Reports"
+        return (
+            f"{unit}: {len(self.of(TRAIN)):,} to train on, {len(self.of(VALIDATION)):,} for validation. "
+            f"Test rows set aside: {self.test_rows:,}.{describe_skipped(self.skipped)}"
+        )
+
+    def seldom_described(self) -> list[str]:
+        """Organs that under half of the scans have a row for. Reports tend to name those only when abnormal."""
+        scans = len({example["id"] for example in self.of(TRAIN)})
+        rows = Counter(example.get("organ") for example in self.of(TRAIN))
+        return [organ for organ in self.organs if 2 * rows[organ] < scans]
+
+    def check_has_training_rows(self) -> None:
+        if not self.of(TRAIN):
+            raise DlossError(f"No row is left to train on. {self.describe()}")
+
+
+def read_training_data(
+    options: DataOptions,
+    columns: Columns,
+    *,
+    has_store: bool = False,
+    likely_columns: Mapping[str, str] | None = None,
+) -> TrainingData:
+    labels, vocabulary = _labels_and_vocabulary(options)
+    prompt = None if options.prompt is None else PromptTemplate(options.prompt)
+    reader = ExampleReader(columns, prompt, has_store=has_store, trained_on=likely_columns or {})
+    rows = reader.read(options.data or [])
+    for example in rows:
+        example["split"] = example["split"] or TRAIN
+    if options.validation_fraction:
+        hold_out(rows, options.validation_fraction)
+    check_splits_are_apart(rows)
+    examples = [example for example in rows if example["split"] != TEST]
+    test_rows = len(rows) - len(examples)
+    if options.organ_rows:
+        examples = split_into_organs(examples, vocabulary, reader.skipped)
+    for example in examples:
+        with naming_row(example):
+            _settle_targets(example, vocabulary, labels)
+    _check_one_kind_of_row(examples)
+    by_organ = any("organ" in example for example in examples)
+    if by_organ and options.undescribed_organs == "empty":
+        examples += undescribed_organs(examples)
+    prompt = prompt or PromptTemplate(ORGAN_PROMPT if by_organ else REPORT_PROMPT)
+    fill_prompts(examples, prompt)
+    data = TrainingData(examples, vocabulary, prompt, test_rows, reader.skipped)
+    data.check_has_training_rows()
+    return data
+
+
+def count_long_reports(examples: Sequence[Example], tokenizer: Any, limit: int) -> int:
+    """How many reports pass `limit` tokens. Refuses one that spells a control token, such as `<image>`."""
+    controls, count = control_token_ids(tokenizer), 0
+    for start in range(0, len(examples), 1000):
+        chunk = examples[start : start + 1000]
+        encoded = tokenizer([example["text"] for example in chunk], add_special_tokens=False, verbose=False)
+        for example, ids in zip(chunk, encoded["input_ids"], strict=True):
+            count += len(ids) > limit
+            if found := controls.intersection(ids):
+                token = tokenizer.convert_ids_to_tokens(min(found))
+                raise DlossError(
+                    f"{example['where']}: the report holds the model's token {token}. Remove it."
+                )
+    return count
+
+
+def _labels_and_vocabulary(options: DataOptions) -> tuple[LabelFile | None, ConceptVocabulary]:
+    if options.target_file:
+        labels = LabelFile.from_targets(options.target_file, options.concepts)
+        return labels, labels.vocabulary
+    if not options.concepts:
+        raise DlossError("Give --concepts: chest-xray, chest-ct, abdominal-ct, or your own vocabulary.")
+    vocabulary = as_vocabulary(options.concepts)
+    if not options.label_table:
+        return None, vocabulary
+    table = LabelFile.from_columns(
+        options.label_table,
+        vocabulary,
+        id_column=options.label_id_column,
+        columns=options.label_columns,
+        blank=options.blank_labels,
+    )
+    return table, vocabulary
+
+
+def _check_one_kind_of_row(examples: Sequence[Example]) -> None:
+    kinds = {"organ" in example: example["where"] for example in examples}
+    if len(kinds) > 1:
+        raise DlossError(
+            f"{kinds[True]} is an organ row, but {kinds[False]} is a whole report. "
+            "Add --organ-rows to split the whole reports too."
+        )
+
+
+def _labels_of(example: Example, labels: LabelFile) -> dict[str, Any]:
+    """Labels are looked up by the row's id, then by its study's."""
+    try:
+        return labels.for_row(example["table_id"], example.get("organ"))
+    except DlossError:
+        return labels.for_row(example["study"].removeprefix(f"{example['source']}/"), example.get("organ"))
+
+
+def _settle_targets(example: Example, vocabulary: ConceptVocabulary, labels: LabelFile | None) -> None:
+    """Checks the row's names now, where its number is known, and puts the user's own labels on it."""
+    if "organ" in example:
+        example["organ"] = vocabulary.find_organ(example["organ"])
+    for name in (*example.get("supported", ()), *example.get("unsupported", ())):
+        if "organ" in example or name.casefold() != NORMAL:
+            vocabulary.find_concept(name, example.get("organ"))
+    if labels:
+        keys = _labels_of(example, labels)
+        weight = keys["sample_weight"] * example.get("sample_weight", 1.0)
+        example.update(keys, sample_weight=weight)
