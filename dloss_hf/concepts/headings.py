@@ -2,9 +2,10 @@
 
 import re
 from dataclasses import dataclass
+from itertools import groupby
 
 from dloss_hf.concepts.rules import Rules, load_rules
-from dloss_hf.concepts.words import TOKEN
+from dloss_hf.concepts.words import TOKEN, Words
 
 HISTORY = "history"
 NOT_FINDINGS = (HISTORY, "comparison", "technique", "recommendation")
@@ -32,22 +33,52 @@ class Heading:
 def find_headings(text: str, rules: Rules | None = None) -> list[Heading]:
     """The headings of `text` in order, whether they start a line or stand inside one."""
     rules = rules or load_rules()
-    headings = []
+    headings: list[Heading] = []
     for colon in _COLON.finditer(text):
-        if heading := _heading_before(text, colon.start(), rules):
+        if heading := _heading_before(text, colon.start(), headings[-1] if headings else None, rules):
             headings.append(heading)
     if "\n" in text or "\r" in text:
         for line in _SHORT_LINE.finditer(text):
             name = line.group().strip(" \t#*_=")
             # A wrapped sentence can leave "findings" alone on a line, but not with a capital.
-            if not name.islower() and (section := rules.sections.get(rules.words(name))):
+            words = () if name.islower() else rules.words(name)
+            section = rules.sections.get(words)
+            if section or (_names_structures(words, rules) and _follows_full_stop(text, line.start())):
                 start = line.start() + line.group().index(name)
                 headings.append(Heading(name, section, start, line.end()))
         headings.sort(key=lambda heading: heading.start)
     return headings
 
 
-def _heading_before(text: str, colon: int, rules: Rules) -> Heading | None:
+def _names_structures(words: Words, rules: Rules) -> bool:
+    names = (tuple(name) for is_joint, name in groupby(words, rules.list_words.__contains__) if not is_joint)
+    is_closed = bool(words) and words[0] not in rules.list_words and words[-1] not in rules.list_words
+    return is_closed and all(name in rules.structures_named for name in names)
+
+
+def _follows_full_stop(text: str, line_start: int) -> bool:
+    before = text[max(0, line_start - 4) : line_start]
+    return not before.strip() or before.rstrip()[-1] in ".:" or before.count("\n") > 1
+
+
+def _answer_length(written: list[str], words: Words, rules: Rules) -> int:
+    """How many words answer the previous label: one in "Edema: none Effusion: small"."""
+    if words[-1] in rules.prepositions or words[-1] in rules.open_words:
+        return 0
+    for at in range(len(words) - 1, 0, -1):
+        if written[at].istitle() and written[at - 1].islower() and words[at - 1] not in rules.list_words:
+            return at
+    if "," in words[:-1]:
+        is_list_of_names = words[: words.index(",")] in rules.structures_named
+        return 0 if is_list_of_names else len(words) - words[::-1].index(",")
+    for at in range(min(len(words) - 1, MAX_HEADING_WORDS), 0, -1):
+        is_answer = words[:at] in rules.negative_answers or words[:at] in rules.uncertain_answers
+        if is_answer and (written[at].istitle() or words[:at] not in rules.trigger_phrases):
+            return at
+    return 0
+
+
+def _heading_before(text: str, colon: int, previous: Heading | None, rules: Rules) -> Heading | None:
     window = max(0, colon - _MAX_HEADING_CHARS)
     boundary = _BEFORE_LABEL.match(text, window, colon)
     tokens = list(TOKEN.finditer(text, boundary.end() if boundary else window, colon))
@@ -70,4 +101,7 @@ def _heading_before(text: str, colon: int, rules: Rules) -> Heading | None:
         capitals -= 1
     if 0 < capitals < len(tokens) and tokens[capitals - 1].group().islower() and len(words[-1]) > 3:
         return heading_from(capitals, None)
+    follows_label = previous and boundary and previous.end == boundary.end() and not previous.section
+    if follows_label and (answer := _answer_length([token.group() for token in tokens], words, rules)):
+        return heading_from(answer, None)
     return heading_from(0, None) if is_label else None

@@ -12,6 +12,7 @@ from dloss_hf.files.errors import DlossError
 
 Concept = tuple[str, str]  # organ, concept
 Owner = str | Words  # an organ of the vocabulary, or a structure's plain name
+Owners = tuple[Owner, ...]  # what one name stands for: its structures, and then their organs
 
 
 @dataclass(slots=True)
@@ -28,6 +29,12 @@ class Entry:
         if concept not in concepts:
             concepts.append(concept)
 
+    def meanings(self, owners: Owners) -> list[Concept]:
+        """A meaning for a structure beats one for its whole organ."""
+        found = [owner for owner in owners if owner in self.by_owner]
+        found = [owner for owner in found if not isinstance(owner, str)] or found
+        return [concept for owner in found for concept in self.by_owner[owner]]
+
 
 class Lexicon:
     """The look-up tables of one vocabulary."""
@@ -43,7 +50,9 @@ class Lexicon:
         # Names that the rules' anatomy lacks, and the organs that each structure belongs to.
         self._own_names: dict[Words, None] = {}
         self.organs_of: dict[Words, list[str]] = {}
+        self.owners_of: dict[str, Owners] = {}
         for organ in content["organs"]:
+            self.owners_of[organ] = (*self._structures([organ]), organ)
             names = [organ, *content.get("organ_names", {}).get(organ, ())]
             for structure in self._structures(names):
                 self.organs_of.setdefault(structure, []).append(organ)
@@ -66,6 +75,13 @@ class Lexicon:
         """The organs that matches of `self.sites` name."""
         structures = (structure for site in sites for structure in site.value)
         return tuple(dict.fromkeys(organ for name in structures for organ in self.organs_of.get(name, ())))
+
+    def owners_at(self, sites: Iterable[Match]) -> dict[Owners, Match]:
+        """Each distinct name among `sites`, with its first match."""
+        found: dict[Owners, Match] = {}
+        for site in sites:
+            found.setdefault((*site.value, *self.organs_at([site])), site)
+        return found
 
     def _structures(self, names: Iterable[str]) -> list[Words]:
         structures: dict[Words, None] = {}

@@ -20,7 +20,7 @@ NEGATION_BEFORE, NEGATION_AFTER = "negation_before", "negation_after"
 NEGATION_UNTIL_VERB, NEGATION_OF_ONE_ITEM = "negation_until_verb", "negation_of_one_item"
 NEGATION_ADJACENT = "negation_adjacent"
 HEDGE_BEFORE, HEDGE_AFTER, ALTERNATIVE = "uncertainty_before", "uncertainty_after", "alternatives"
-FALSE_TRIGGER, SCOPE_END = "false_triggers", "scope_ends"
+FALSE_TRIGGER, SCOPE_END, LIST_OPENER = "false_triggers", "scope_ends", "list_openers"
 TRIGGER_KINDS = (
     NEGATION_BEFORE,
     NEGATION_AFTER,
@@ -32,6 +32,7 @@ TRIGGER_KINDS = (
     ALTERNATIVE,
     FALSE_TRIGGER,
     SCOPE_END,
+    LIST_OPENER,
 )
 _LISTS = (
     *TRIGGER_KINDS,
@@ -45,7 +46,12 @@ _LISTS = (
     "with_words",
     "verbs",
     "prepositions",
-    "landmark_words",
+    "landmarks",
+    "linking_words",
+    "known_finding_openings",
+    "structures_named_by_place",
+    "non_noun_endings",
+    "list_item_openings",
     "assertive_openings",
     "assertive_endings",
     "pronouns",
@@ -82,6 +88,8 @@ class Rules:
         for words, found in kinds.items():
             self.triggers.setdefault(words, frozenset([FALSE_TRIGGER] if FALSE_TRIGGER in found else found))
 
+        self.trigger_phrases = frozenset(kinds)
+
         self.negative_answers = self._phrases("negative_answers")
         self.uncertain_answers = self._phrases("uncertain_answers")
         self.abnormal_words = self._phrases("abnormal_words")
@@ -92,7 +100,12 @@ class Rules:
         self.with_words = self._words("with_words")
         self.verbs = self._words("verbs")
         self.prepositions = self._words("prepositions")
-        self.landmark_words = self._words("landmark_words")
+        self.landmarks = self._phrases("landmarks")
+        self.linking_words = self._words("linking_words")
+        self.known_finding_openings = self._phrases("known_finding_openings")
+        self.structures_named_by_place = self._phrases("structures_named_by_place")
+        self.list_item_openings = self._words("list_item_openings")
+        self._non_noun_endings = tuple(data.get("non_noun_endings", ()))
         self.assertive_openings = self._words("assertive_openings")
         self.assertive_endings = self._words("assertive_endings")
         self.pronouns = self._words("pronouns")
@@ -105,6 +118,10 @@ class Rules:
         self.separators = self.list_words | self.with_words | {"(", ")", "-", "\u2013", "\u2014"}
         self.own_words = frozenset(word for words in kinds for word in words if word.isalpha()).union(
             self.and_words, self.or_words, self.with_words, self.verbs, self.prepositions, self.filler_words
+        )
+
+        self._non_nouns = self.filler_words.union(
+            self.open_words, self.adverbs, self.pronouns, self.assertive_openings, self.assertive_endings
         )
 
         self.sections = {
@@ -121,6 +138,12 @@ class Rules:
         for structure, names in self.anatomy.items():
             for name in names:
                 self.structures_named.setdefault(name, []).append(structure)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Rules, (self._data,)
+
+    def may_be_noun(self, word: str) -> bool:
+        return word.isalpha() and not (word in self._non_nouns or word.endswith(self._non_noun_endings))
 
     def words(self, phrase: str) -> Words:
         return tuple(map(self.fold, TOKEN.findall(phrase)))

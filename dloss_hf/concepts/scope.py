@@ -8,6 +8,7 @@ from dloss_hf.concepts.rules import (
     ALTERNATIVE,
     HEDGE_AFTER,
     HEDGE_BEFORE,
+    LIST_OPENER,
     NEGATION_ADJACENT,
     NEGATION_AFTER,
     NEGATION_BEFORE,
@@ -26,6 +27,8 @@ _FORWARD = _NEGATES_FORWARD | _HEDGES_FORWARD
 _BACKWARD = frozenset([NEGATION_AFTER, HEDGE_AFTER])
 _MAX_ANSWER_WORDS = 4
 _MAX_ALTERNATIVE_GAP = 4
+_MAX_ADJECTIVES = 3
+_MINUS_IN_BRACKETS = frozenset("(-)")
 
 
 class Scope(NamedTuple):
@@ -52,13 +55,25 @@ class Scopes:
 
     def status(self, match: Match) -> str:
         left, right = self._from_left[match.first], self._from_right[match.last - 1]
-        if left and left.status == ABSENT:
-            return ABSENT
-        return right or (left.status if left else PRESENT)
+        if not (left or right) or self._is_taken_as_known(match.first):
+            return PRESENT
+        return left.status if left and (left.status == ABSENT or not right) else right or PRESENT
 
     def scope_at(self, word: int) -> Scope | None:
         """What governs a word from its left."""
         return self._from_left[word]
+
+    def _is_taken_as_known(self, word: int) -> bool:
+        """Whether a finding only says where another would be: "no cavity within the consolidation"."""
+        rules, words = self._rules, self._words
+        if words[word] != _FINDING:
+            return False
+        for last in range(word, max(1, word - _MAX_ADJECTIVES - 1), -1):
+            if (words[last - 2], words[last - 1]) in rules.known_finding_openings:
+                return True
+            if words[last - 1] not in rules.assertive_openings:
+                return False
+        return False
 
     def _spread_forward(self) -> None:
         scope: Scope | None = None
@@ -114,6 +129,10 @@ class Scopes:
         opening, closing = self._words[segment.first], self._words[segment.last - 1]
         if NEGATION_OF_ONE_ITEM in scope.trigger.value:
             return True
+        if LIST_OPENER in scope.trigger.value or (
+            opening in rules.list_item_openings and segment.item_follows
+        ):
+            return segment.has_verb
         if opening in rules.assertive_openings or opening[0].isdigit() or closing in rules.assertive_endings:
             return True
         return segment.has_verb and (had_verb or "," in segment.joint or opening != _FINDING)
@@ -164,8 +183,10 @@ class Scopes:
             return False
         if "," in later.joint and len(later.joint) > 1 and "," not in segment.joint:
             return False  # two items take no comma before their "and"
-        is_asserted = self._words[segment.first] in rules.assertive_openings
-        return not (is_asserted and later.joint == {","})
+        opening, closing = self._words[segment.first], self._words[segment.last - 1]
+        if opening in rules.assertive_endings or closing in rules.assertive_endings:
+            return False  # "stable effusion and the edema has resolved"
+        return not (opening in rules.assertive_openings and later.joint == {","})
 
     def _hedge_finding_before(self, word: int) -> None:
         """In "an opacity, atelectasis versus scar" only the last two are in doubt."""
@@ -189,7 +210,7 @@ class Scopes:
     def _answer(self, value: Segment) -> str | None:
         words = self._words[value.first : value.last]
         answer = tuple(word for word in words[:_MAX_ANSWER_WORDS] if word == _FINDING or word[0].isalnum())
-        if answer in self._rules.negative_answers:
+        if answer in self._rules.negative_answers or value.joint >= _MINUS_IN_BRACKETS:
             return ABSENT
         if answer in self._rules.uncertain_answers:
             return UNCERTAIN

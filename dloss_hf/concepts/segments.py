@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from dloss_hf.concepts.rules import SCOPE_END, Rules
+from dloss_hf.concepts.rules import LIST_OPENER, SCOPE_END, Rules
 from dloss_hf.concepts.words import Match
 
 _CLAUSE_ENDS = frozenset([";", ":", "=", "|"])
+_STOPS = frozenset([".", "!"])
 
 
 @dataclass(slots=True)
@@ -19,6 +20,7 @@ class Segment:
     is_new_clause: bool = False
     has_verb: bool = False
     or_ahead: bool = False  # it is, or comes before, the last item of a list that closes with "or"
+    item_follows: bool = False  # a comma and a bare noun come next
     triggers: list[Match] = field(default_factory=list)
 
     @property
@@ -36,8 +38,8 @@ def split_segments(words: Sequence[str], rules: Rules) -> list[Segment]:
         word, trigger = words[at], triggers.get(at)
         following = trigger.last if trigger else at + 1
         ends_clause = SCOPE_END in trigger.value if trigger else word in _CLAUSE_ENDS
-        if word == ":" and segment.triggers and segment.triggers[-1].last == at:
-            ends_clause = words[at - 1] not in rules.prepositions | rules.open_words  # "negative for: a, b"
+        if word == ":" and segment.triggers:
+            ends_clause = not _introduces_list(segment.triggers[-1], at, words, rules)
         if ends_clause or (not trigger and word in rules.separators):
             if at > segment.first:
                 segment.last = at
@@ -50,9 +52,15 @@ def split_segments(words: Sequence[str], rules: Rules) -> list[Segment]:
         if not segment.has_verb:
             segment.has_verb = not rules.verbs.isdisjoint(words[at:following])
         at = following
-    segment.last = len(words)
-    _mark_or_lists(segments, rules)
+    segment.last = max(segment.first, len(words) - (words[-1] in _STOPS))
+    _mark_lists(segments, words, rules)
     return segments
+
+
+def _introduces_list(trigger: Match, colon: int, words: Sequence[str], rules: Rules) -> bool:
+    """As in "negative for: a, b" and "differential diagnosis: a, b"."""
+    is_open = words[colon - 1] in rules.prepositions or words[colon - 1] in rules.open_words
+    return LIST_OPENER in trigger.value or (trigger.last == colon and is_open)
 
 
 def _find_triggers(words: Sequence[str], rules: Rules) -> list[Match]:
@@ -64,10 +72,16 @@ def _find_triggers(words: Sequence[str], rules: Rules) -> list[Match]:
     return [Match(kept[first], kept[last - 1] + 1, kinds) for first, last, kinds in found]
 
 
-def _mark_or_lists(segments: list[Segment], rules: Rules) -> None:
+def _mark_lists(segments: list[Segment], words: Sequence[str], rules: Rules) -> None:
     within_list = rules.list_words | {"(", ")"}
-    or_ahead = False
+    or_ahead = is_bare_item = False
     for segment in reversed(segments):
+        segment.item_follows = is_bare_item
+        is_bare_item = (
+            segment.joint == {","}
+            and not segment.opening_kinds
+            and rules.assertive_openings.isdisjoint(words[segment.first : segment.first + 1])
+        )
         is_last_item = not rules.or_words.isdisjoint(segment.joint)
         segment.or_ahead = is_last_item or (or_ahead and not segment.has_verb)
         or_ahead = segment.or_ahead and segment.joint <= within_list and not segment.opening_kinds

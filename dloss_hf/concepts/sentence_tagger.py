@@ -1,11 +1,12 @@
 """The findings and normal wording of one sentence."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from typing import NamedTuple
 
+from dloss_hf.concepts.context import Context
 from dloss_hf.concepts.lexicon import Concept, Entry, Lexicon
 from dloss_hf.concepts.mention import ABSENT, PRESENT
+from dloss_hf.concepts.modifiers import Modifiers
 from dloss_hf.concepts.scope import Scopes
 from dloss_hf.concepts.subjects import Subject, Subjects
 from dloss_hf.concepts.words import Match
@@ -20,21 +21,6 @@ class Found(NamedTuple):
     status: str
 
 
-@dataclass(slots=True)
-class Context:
-    """The organs that own wording which names none."""
-
-    default: tuple[str, ...] = ()  # from the caller
-    heading: tuple[str, ...] = ()
-    recent: tuple[str, ...] = ()  # what the last sentences spoke of
-
-    def meanings(self, entry: Entry, *, use_recent: bool) -> list[Concept]:
-        organs = self.heading or self.default
-        if use_recent and len(organs) != 1:
-            organs = tuple(organ for organ in self.recent if not organs or organ in organs) or organs
-        return [concept for organ in organs for concept in entry.by_owner.get(organ, ())]
-
-
 def tag_sentence(words: list[str], lexicon: Lexicon, context: Context) -> list[Found]:
     """What the sentence states. It leaves its own organs in `context` for the next one."""
     phrases = lexicon.phrases.find(words, overlapping=True)
@@ -42,7 +28,7 @@ def tag_sentence(words: list[str], lexicon: Lexicon, context: Context) -> list[F
     normal = lexicon.normal_wording.find(words)
     if not (phrases or qualities or normal):
         if sites := lexicon.sites.find(words):
-            context.recent = lexicon.organs_at(sites)
+            context.recent = tuple(lexicon.owners_at(sites))
         return []
     return _Sentence(words, phrases, qualities, normal, lexicon, context).read()
 
@@ -65,26 +51,28 @@ class _Sentence:
         self._scopes = Scopes(words, phrases, lexicon.rules)
         marks = {match.first for matches in (phrases, qualities, normal) for match in matches}
         self._subjects = Subjects(words, self._scopes.segments, marks, lexicon)
+        self._modifiers = Modifiers(words, phrases, self._subjects, lexicon.rules)
 
     def read(self) -> list[Found]:
         subjects = self._subjects.all
         implied = [match.value.alone[0][0] for match in self._phrases if match.value.needs_no_owner]
-        if implied and not subjects:
-            self._context.recent = tuple(dict.fromkeys(implied))  # "No hydronephrosis or stone."
-        found = [
-            Found(concept, match.first, match.last, self._scopes.status(match))
-            for match in self._phrases
-            for concept in self._phrase_meanings(match)
-        ]
-        covered = 0
+        if implied and not subjects:  # "No hydronephrosis or stone."
+            self._context.recent = tuple(self._lexicon.owners_of[organ] for organ in dict.fromkeys(implied))
+        found: list[Found] = []
+        quality_at: dict[int, Match] = {}
         for match in self._qualities:
-            if match.last > covered and (parted := list(self._parted_findings(match))):
+            if match.last - 1 not in quality_at and (parted := list(self._parted_findings(match))):
                 found += parted
-                covered = match.last
+                quality_at.update(dict.fromkeys(range(match.first, match.last), match))
+        for match in self._phrases:
+            # The longer wording wins: a "diffusely hypodense" liver is fatty, and has no "hypodense" lesion.
+            if match.first not in quality_at or quality_at[match.first].last < match.last:
+                status = self._scopes.status(match)
+                found += [Found(concept, *match[:2], status) for concept in self._phrase_meanings(match)]
         for match in self._normal:
             found += self._normal_findings(match)
         if subjects:
-            self._context.recent = self._lexicon.organs_at(subjects[-1].sites)
+            self._context.recent = tuple(subjects[-1].owners)
         return _without_repeats(found)
 
     def _phrase_around(self, match: Match) -> Match | None:
@@ -97,26 +85,26 @@ class _Sentence:
             return entry.alone
         candidates, is_tied = self._subjects.candidates(match)
         if entry.needs_no_owner and not is_tied:
-            return entry.alone
+            return self._context.meanings(entry) or entry.alone
         if named := _first_meanings(entry, candidates):
             return [concept for concept, _ in named]
         if not entry.needs_no_owner and (is_tied or (candidates and not entry.alone)):
             return []
-        return entry.alone or self._context.meanings(entry, use_recent=True)
+        return self._context.meanings(entry, use_recent=not entry.alone) or entry.alone
 
     def _parted_findings(self, match: Match) -> Iterator[Found]:
         """Findings stated across words: a quality, and the structure that it is said of."""
         phrase = self._phrase_around(match)
-        if self._is_called_normal(match) or (
-            phrase and (phrase[:2] == match[:2] or not phrase.value.by_owner)
-        ):
+        if phrase and (phrase[:2] == match[:2] or not phrase.value.by_owner):
+            return
+        is_inside = phrase is not None and phrase.first <= match.first and match.last <= phrase.last
+        if self._is_called_normal(match) or (not is_inside and self._belongs_elsewhere(match)):
             return
         candidates, _ = self._subjects.candidates(match)
         status = self._scopes.status(match)
-        if not candidates and not phrase:
-            for concept in self._context.meanings(match.value, use_recent=False):
+        if not candidates and not is_inside:
+            for concept in self._context.meanings(match.value, use_recent=self._opens_with_pronoun):
                 yield Found(concept, match.first, match.last, status)
-        is_inside = phrase is not None and phrase.first <= match.first and match.last <= phrase.last
         for concept, site in _first_meanings(match.value, candidates):
             # A phrase speaks for itself, but "hepatic and renal cysts" still needs its first organ.
             if is_inside and (self._phrase_around(site) is phrase or len(candidates[0].sites) == 1):
@@ -125,6 +113,18 @@ class _Sentence:
             if last - first > _MAX_SPAN_WORDS:
                 first, last = match.first, match.last
             yield Found(concept, first, last, status)
+
+    def _belongs_elsewhere(self, quality: Match) -> bool:
+        modifiers = self._modifiers
+        if modifiers.describes_finding(quality) or modifiers.describes_other_noun(quality):
+            return True
+        # "Absent" is a finding where an organ is its subject, and a negation anywhere else.
+        is_trigger = tuple(self._words[quality.first : quality.last]) in self._lexicon.rules.trigger_phrases
+        return is_trigger and not modifiers.is_about_structure_itself(quality)
+
+    @property
+    def _opens_with_pronoun(self) -> bool:
+        return self._words[0] in self._lexicon.rules.pronouns
 
     def _is_called_normal(self, quality: Match) -> bool:
         """As in "the vascular prominence is within normal limits"."""
@@ -139,6 +139,8 @@ class _Sentence:
             if self._scopes.status(match) != ABSENT:
                 return []
             first, status = max(scope.trigger.first, first - _MAX_SPAN_WORDS) if scope else first, PRESENT
+        elif not entry.needs_no_owner and self._modifiers.describes_finding(match):
+            return []  # "a homogeneous mass in the liver"
         elif scope and scope.trigger.first >= self._subjects.segment_at(first).first:
             status = scope.status
         else:
@@ -147,10 +149,13 @@ class _Sentence:
         if entry.needs_no_owner:
             concepts = entry.alone
         elif candidates:
+            if not (entry.is_abnormal_word or self._context.heading) and self._modifiers.has_other_subject(
+                match
+            ):
+                return []
             concepts = [concept for concept, _ in candidates[0].meanings(entry)]
         else:
-            use_recent = self._words[0] in self._lexicon.rules.pronouns
-            concepts = self._context.meanings(entry, use_recent=use_recent) or entry.alone
+            concepts = self._context.meanings(entry, use_recent=self._opens_with_pronoun) or entry.alone
         return [Found(concept, first, match.last, status) for concept in concepts]
 
 

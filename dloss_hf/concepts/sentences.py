@@ -80,13 +80,20 @@ def _line_cuts(text: str, rules: Rules) -> Iterator[int]:
         return
     width = max(len(line.group()) for line in lines)
     has_stops = any(line.group().rstrip().endswith(".") for line in lines)
+    in_list = False  # of bullets that complete a sentence: "No evidence of:"
     for line, following in pairwise(lines):
         this, next_words = line.group().rstrip(), following.group().split(maxsplit=1)
         gap = text[line.end() : following.start()].replace("\r\n", "\n")
         is_open = _is_open(this, rules)
-        if len(gap) > 1:
+        is_bullet = _BULLET.match(following.group()) is not None
+        if this.endswith(":"):
+            in_list = bool(this[:-1].strip()) and _is_open(this[:-1].rstrip(), rules)
+        in_list = in_list and is_bullet and len(gap) == 1 and not following.group().lstrip()[0].isdigit()
+        if in_list:
+            ends = False
+        elif len(gap) > 1:
             ends = not is_open or this.endswith(":")
-        elif _BULLET.match(following.group()):
+        elif is_bullet:
             ends = not this.endswith(":") and not (is_open and following.group().lstrip()[0].isdigit())
         elif is_open or rules.fold(next_words[0]) in rules.list_words:
             ends = False

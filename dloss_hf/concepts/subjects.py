@@ -2,10 +2,10 @@
 
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import pairwise
 
-from dloss_hf.concepts.lexicon import Concept, Entry, Lexicon, Owner
+from dloss_hf.concepts.lexicon import Concept, Entry, Lexicon, Owners
 from dloss_hf.concepts.segments import Segment
 from dloss_hf.concepts.words import Match
 
@@ -21,16 +21,10 @@ class Subject:
     first: int
     last: int
     sites: list[Match]
-    # Each distinct site once, with its structures and then its organs.
-    owners: dict[tuple[Owner, ...], Match] = field(default_factory=dict)
+    owners: dict[Owners, Match]
 
     def meanings(self, entry: Entry) -> Iterator[tuple[Concept, Match]]:
-        """The entry's concept for each site. A meaning for a structure beats one for its whole organ."""
-        for owners, site in self.owners.items():
-            found = [owner for owner in owners if owner in entry.by_owner]
-            for owner in [owner for owner in found if not isinstance(owner, str)] or found:
-                for concept in entry.by_owner[owner]:
-                    yield concept, site
+        return ((concept, site) for owners, site in self.owners.items() for concept in entry.meanings(owners))
 
 
 class Subjects:
@@ -43,7 +37,8 @@ class Subjects:
         self._words, self._segments, self._marks = words, segments, marks
         self._lexicon, self._rules = lexicon, lexicon.rules
         self._segment_starts = [segment.first for segment in segments]
-        self.all = self._group([site for site in lexicon.sites.find(words) if not self._is_landmark(site)])
+        self.named = lexicon.sites.find(words)
+        self.all = [subject for subject in self._group(self.named) if not self._is_landmark(subject.first)]
         self._starts = [subject.first for subject in self.all]
 
     def candidates(self, match: Match) -> tuple[list[Subject], bool]:
@@ -73,6 +68,8 @@ class Subjects:
         if after and not before and self.segment_at(after.first).is_new_clause:
             return [], False
         found = [before, after if shares_noun or not before else None]
+        if after and shares_noun and not self._marks.isdisjoint(range(match.last, after.first)):
+            found.reverse()
         return [subject for subject in found if subject], False
 
     def segment_at(self, word: int) -> Segment:
@@ -92,12 +89,13 @@ class Subjects:
             and (self._rules.verbs.isdisjoint(self._words[first:last]) and not self.segment_at(last).has_verb)
         )
 
-    def _is_landmark(self, site: Match) -> bool:
+    def _is_landmark(self, first: int) -> bool:
         """Whether a structure only says where something else is: "adjacent to the liver"."""
-        for word in reversed(self._words[max(0, site.first - 6) : site.first]):
-            if word in self._rules.landmark_words:
+        rules, words = self._rules, self._words
+        for at in range(first - 1, max(-1, first - _LIST_GAP), -1):
+            if (words[at],) in rules.landmarks or tuple(words[max(0, at - 1) : at + 1]) in rules.landmarks:
                 return True
-            if word not in self._rules.filler_words and word not in self._rules.prepositions:
+            if words[at] not in rules.filler_words and words[at] not in rules.prepositions:
                 return False
         return False
 
@@ -112,12 +110,24 @@ class Subjects:
         for listed in lists:
             cut = self._clause_break(listed)
             for part in filter(None, (listed[:cut], listed[cut:])):
-                subject = Subject(part[0].first, part[-1].last, part)
-                for site in part:
-                    organs = (organ for name in site.value for organ in self._lexicon.organs_of.get(name, ()))
-                    subject.owners.setdefault((*site.value, *organs), site)
-                subjects.append(subject)
+                sites = self._without_places(part)
+                subjects.append(Subject(part[0].first, part[-1].last, sites, self._lexicon.owners_at(sites)))
         return subjects
+
+    def _without_places(self, sites: list[Match]) -> list[Match]:
+        """ "Mediastinal and hilar lymph nodes" are lymph nodes alone."""
+        kept: list[Match] = []
+        for site in sites:
+            if (
+                kept
+                and kept[-1].last == site.first
+                and site.value[0] in self._rules.structures_named_by_place
+            ):
+                kept.pop()
+                while kept and tuple(self._words[kept[-1].first : kept[-1].last]) not in self._rules.anatomy:
+                    kept.pop()
+            kept.append(site)
+        return kept
 
     def _is_list_gap(self, first: int, last: int) -> bool:
         """Whether two structures are items of one list. An unknown item may stand between them."""
@@ -138,7 +148,7 @@ class Subjects:
         if not joints:
             return 0
         opening, closing = self.segment_at(sites[0].first), self.segment_at(sites[-1].last - 1)
-        before = range(max(opening.first, sites[0].first - _NEAR), sites[0].first)
+        before = range(max(0, opening.first - 1, sites[0].first - _NEAR), sites[0].first)  # with "there is"
         after = range(sites[-1].last, min(closing.last, sites[-1].last + 4))
         words, verbs = self._words, self._rules.verbs
         verb_before = any(words[at] in verbs for at in before)
@@ -146,6 +156,6 @@ class Subjects:
             return 0
         verb_after = any(words[at] in verbs for at in after)
         by_comma = "," in closing.joint and (len(joints) == 1 or closing.joint == {","})
-        if verb_after and (verb_before or by_comma):
-            return joints[0]
-        return joints[0] if by_comma and any(at in self._marks for at in after) else 0
+        mark_after = any(at in self._marks for at in after)
+        is_clause = (verb_before or by_comma or mark_after) if verb_after else (by_comma and mark_after)
+        return joints[0] if is_clause else 0

@@ -4,10 +4,11 @@ import re
 from bisect import bisect_left
 from itertools import pairwise
 
+from dloss_hf.concepts.context import Context
 from dloss_hf.concepts.headings import HISTORY, NOT_FINDINGS, find_headings
 from dloss_hf.concepts.lexicon import Lexicon
 from dloss_hf.concepts.mention import PRESENT, UNCERTAIN, Mention
-from dloss_hf.concepts.sentence_tagger import Context, tag_sentence
+from dloss_hf.concepts.sentence_tagger import tag_sentence
 from dloss_hf.concepts.sentences import sentence_cuts
 from dloss_hf.concepts.words import TOKEN
 
@@ -24,7 +25,7 @@ def tag_text(text: str, lexicon: Lexicon, organ: str | None = None) -> list[Ment
     if lexicon.has_punctuated_phrase:
         cuts = _outside_phrases(cuts, words, lexicon)
 
-    default = (organ,) if organ else ()
+    default = (lexicon.owners_of[organ],) if organ else ()
     context, section, heading_end = Context(default), None, 0
     waiting = headings[::-1]
     mentions = []
@@ -38,7 +39,7 @@ def tag_text(text: str, lexicon: Lexicon, organ: str | None = None) -> list[Ment
         while waiting and waiting[-1].start <= starts[last - 1]:
             heading = waiting.pop()
             sites = [] if heading.section else lexicon.sites.find(rules.words(heading.name))
-            context, heading_end = Context(default, lexicon.organs_at(sites)), heading.end
+            context, heading_end = Context(default, tuple(lexicon.owners_at(sites))), heading.end
             if heading.section or (follows_text and (sites or not heading.name.islower())):
                 section = heading.section
 
