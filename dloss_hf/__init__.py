@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from dloss_hf.evaluation.compare import compare_reports
     from dloss_hf.evaluation.evaluate import evaluate_reports
     from dloss_hf.files.errors import DlossError
+    from dloss_hf.reports.organ_rows import split_report
     from dloss_hf.targets.label_files import LabelFile
 
 # Loaded on first use, so that tagging reports or asking for --help never imports torch.
@@ -21,6 +22,7 @@ _HOMES = {
     "ReportScoresCallback": "evaluation.callback",
     "compare_reports": "evaluation.compare",
     "evaluate_reports": "evaluation.evaluate",
+    "split_report": "reports.organ_rows",
 }
 
 __all__ = [
@@ -31,6 +33,7 @@ __all__ = [
     "__version__",
     "compare_reports",
     "evaluate_reports",
+    "split_report",
 ]
 
 

@@ -1,0 +1,112 @@
+"""Whether words state something abnormal, even something that the vocabulary lacks."""
+
+from dloss_hf.concepts.mention import ABSENT, NORMAL, PRESENT, UNCERTAIN, Mention
+from dloss_hf.concepts.words import Match
+from dloss_hf.reports.sentence_reading import Reading
+
+_SHORTEST_STEM = 3
+
+
+class Evidence:
+    """What one sentence says against its organs being normal."""
+
+    def __init__(self, reading: Reading) -> None:
+        self._reading = reading
+        words, wording = reading.words, reading.wording
+        limitations = wording.limitations.find(words)
+        # "Limited for the evaluation of a mass" doubts the study, not the organ.
+        self._counted = (PRESENT,) if limitations else (PRESENT, UNCERTAIN)
+        self._is_limited = bool(limitations)
+        self._is_extreme = not wording.extreme.isdisjoint(words)
+        harmless = (*wording.not_abnormal.find(words), *reading.others, *wording.regions.find(words))
+        self._explained = reading.named_words.union(*(range(match.first, match.last) for match in harmless))
+        self._normal = {at for at, word in enumerate(words) if word in wording.normal}
+        self._normal.update(match.last - 1 for match in reading.mentions if match.value.concept == NORMAL)
+        self._normal.update(match.first for match in reading.mentions if match.value.concept == NORMAL)
+        # Words that state, outside the vocabulary, something abnormal.
+        self.words = {*self._known_words(), *self._unknown_words()}
+
+    def counts(self, mention: Mention) -> bool:
+        """Whether a concept's mention makes its organ abnormal."""
+        if mention.concept == NORMAL:
+            return mention.status == ABSENT
+        if mention.concept in self._reading.wording.filling_states.get(mention.organ, ()):
+            return self._is_extreme and mention.status == PRESENT
+        return mention.status in self._counted
+
+    def _is_stated(self, first: int, last: int) -> bool:
+        return self._reading.scopes.status(Match(first, last, None)) in self._counted
+
+    def _known_words(self) -> list[int]:
+        reading = self._reading
+        words, wording = reading.words, reading.wording
+        spans = [match[:2] for match in wording.abnormal.find(words)]
+        spans += [(at, at + 1) for at, word in enumerate(words) if self._has_abnormal_ending(word)]
+        found = [
+            first
+            for first, last in spans
+            if last - 1 not in self._explained
+            and last - 1 not in reading.finding_words
+            and self._is_stated(first, last)
+        ]
+        # The tagger reads "is absent" as a negation, which it is unless an organ is its subject.
+        site_ends = {site.last for site in reading.sites}
+        for at, word in enumerate(words):
+            if word in wording.removed and self._is_said_of_organ(at, site_ends):
+                found.append(at)
+        return found
+
+    def _is_said_of_organ(self, at: int, site_ends: set[int]) -> bool:
+        words, wording = self._reading.words, self._reading.wording
+        before = at
+        while before > max(0, at - 5) and before not in site_ends and words[before - 1] in wording.neutral:
+            before -= 1
+        if "not" in words[before:at] or any(
+            word in self._reading.rules.separators for word in words[before:at]
+        ):
+            return False
+        if before in site_ends:
+            return before - 1 not in self._reading.finding_words or not self._reading.mentions
+        rest = range(at + 1, min(at + 4, len(words)))
+        is_alone = all(not words[later].isalpha() or later in self._reading.named_words for later in rest)
+        return before == 0 and is_alone
+
+    def _has_abnormal_ending(self, word: str) -> bool:
+        endings = self._reading.wording.abnormal_endings
+        return word.endswith(endings) and not word.startswith("non") and len(word) > _SHORTEST_STEM + 2
+
+    def _unknown_words(self) -> list[int]:
+        """A statement that is neither negated, nor normal, nor about how the organ was seen, is a finding."""
+        reading = self._reading
+        words, rules = reading.words, reading.rules
+        if self._is_limited:
+            return []
+        found = []
+        is_normal = False
+        pending: list[int] = []
+        for segment in reading.scopes.segments:
+            # "Normal in size, shape and echotexture": a list goes on saying what its first item said.
+            is_new = segment.is_new_clause or (segment.has_verb and is_normal)
+            if is_new or not rules.with_words.isdisjoint(segment.joint):
+                found += pending
+                is_normal, pending = False, []
+            span = range(segment.first, segment.last)
+            if not self._normal.isdisjoint(span):
+                is_normal, pending = True, []
+            triggers = {at for trigger in segment.triggers for at in range(trigger.first, trigger.last)}
+            if not is_normal:
+                pending += [
+                    at
+                    for at in span
+                    if words[at].isalpha()
+                    and words[at] not in reading.wording.neutral
+                    and not words[at].startswith("non")
+                    and at not in triggers
+                    and at not in self._explained
+                    and at not in reading.finding_words
+                    and self._is_stated(at, at + 1)
+                ]
+                if segment.has_verb:
+                    found += pending
+                    pending = []
+        return found + pending

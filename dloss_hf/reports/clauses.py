@@ -1,0 +1,124 @@
+"""A sentence cut where it turns to another organ."""
+
+from bisect import bisect_right
+from dataclasses import dataclass, field
+
+from dloss_hf.concepts.mention import NORMAL, PRESENT, Mention
+from dloss_hf.concepts.segments import Segment
+from dloss_hf.concepts.words import Match
+from dloss_hf.reports.abnormality import Evidence
+from dloss_hf.reports.sentence_reading import Reading
+
+
+@dataclass
+class Clause:
+    """Words `first` up to `last`, and what they hold."""
+
+    first: int
+    last: int
+    has_verb: bool = False
+    sites: list[Match] = field(default_factory=list)
+    mentions: list[Mention] = field(default_factory=list)
+    names_other: bool = False  # a structure that is no organ of the vocabulary
+    has_unlisted_finding: bool = False  # one that the vocabulary lacks
+    says_something: bool = False
+
+    @property
+    def named(self) -> list[str]:
+        return list(dict.fromkeys(organ for site in self.sites for organ in site.value))
+
+    @property
+    def organs(self) -> list[str]:
+        return list(dict.fromkeys([*self.named, *(mention.organ for mention in self.mentions)]))
+
+    def absorb(self, other: "Clause") -> None:
+        self.last = other.last
+        self.sites += other.sites
+        self.mentions += other.mentions
+        self.has_verb |= other.has_verb
+        self.names_other |= other.names_other
+        self.has_unlisted_finding |= other.has_unlisted_finding
+        self.says_something |= other.says_something
+
+
+def split_clauses(reading: Reading, evidence: Evidence) -> list[Clause]:
+    """Clauses that each read the same alone as they do in the sentence."""
+    segments = reading.scopes.segments
+    pieces = _pieces(reading, evidence)
+    # For each piece, the first from it on that is more than an item in a list of names.
+    speakers: list[Clause | None] = [None] * (len(pieces) + 1)
+    for at in reversed(range(len(pieces))):
+        speakers[at] = pieces[at] if pieces[at].says_something else speakers[at + 1]
+    clauses = [pieces[0]]
+    organs = set(pieces[0].organs)
+    for segment, piece, speaker in zip(segments[1:], pieces[1:], speakers[1:], strict=False):
+        turns = bool(set(piece.organs) - organs or (piece.names_other and organs and not piece.organs))
+        turns |= bool(piece.organs and len(organs) > 1 and (segment.is_new_clause or piece.has_verb))
+        turns |= bool(piece.organs and len(organs) > 1 and "with" in segment.joint)
+        if turns and speaker and _can_cut(reading, clauses[-1], segment, piece, speaker):
+            clauses.append(piece)
+            organs = set()
+        else:
+            clauses[-1].absorb(piece)
+        organs.update(piece.organs)
+    return clauses
+
+
+def clause_text(reading: Reading, clause: Clause) -> str:
+    """The clause as a sentence of its own."""
+    if clause.first == 0 and clause.last == len(reading.words):
+        return reading.text
+    start, end = reading.span(clause.first, clause.last)
+    text = reading.text[start:end].rstrip(".")
+    text += ")" * (text.count("(") > text.count(")"))
+    return f"{text[:1].upper()}{text[1:]}."
+
+
+def _pieces(reading: Reading, evidence: Evidence) -> list[Clause]:
+    segments = reading.scopes.segments
+    pieces = [Clause(segment.first, segment.last, segment.has_verb) for segment in segments]
+    firsts = [piece.first for piece in pieces]
+
+    def piece_at(word: int) -> Clause:
+        return pieces[max(0, bisect_right(firsts, word) - 1)]
+
+    for site in reading.sites:
+        piece_at(site.first).sites.append(site)
+    for other in reading.others:
+        piece_at(other.first).names_other = True
+    for at in evidence.words:
+        piece_at(at).has_unlisted_finding = True
+    named_in: dict[str, list[int]] = {}
+    for site in reading.sites:
+        for organ in site.value:
+            named_in.setdefault(organ, []).append(site.first)
+    for first, last, mention in reading.mentions:
+        # Wording that several organs share belongs where its organ is named, at or before its end.
+        places = named_in.get(mention.organ, [])
+        before = bisect_right(places, last - 1)
+        is_shared = before and (places[before - 1] >= first or mention.concept == NORMAL)
+        piece_at(last - 1).says_something = True
+        is_here = not is_shared or mention.organ in piece_at(last - 1).named
+        piece_at(last - 1 if is_here else places[before - 1]).mentions.append(mention)
+    for piece, segment in zip(pieces, segments, strict=True):
+        is_normal = not reading.wording.normal.isdisjoint(reading.words[piece.first : piece.last])
+        piece.says_something |= piece.has_verb or piece.has_unlisted_finding or is_normal
+        piece.says_something |= bool(segment.triggers) or (piece.names_other and "with" in segment.joint)
+    pieces[0].first = 0
+    return pieces
+
+
+def _can_cut(reading: Reading, clause: Clause, segment: Segment, piece: Clause, speaker: Clause) -> bool:
+    if not clause.says_something or piece.first >= piece.last or not segment.joint.isdisjoint("(:/"):
+        return False
+    scope = reading.scopes.scope_at(piece.first)
+    if scope and scope.trigger.first < piece.first:
+        return False  # an item of a negated or hedged list
+    if segment.is_new_clause or "with" in segment.joint:
+        return reading.words[piece.first - 1] != "which"
+    if clause.has_verb:
+        return piece.says_something or speaker.has_verb
+    last_word = Match(clause.last - 1, clause.last, None)
+    if reading.scopes.scope_at(last_word.first) is None and reading.scopes.status(last_word) != PRESENT:
+        return False  # "a, b and c are not seen"
+    return piece.says_something and ("," in segment.joint or not piece.has_verb)

@@ -1,0 +1,76 @@
+"""One sentence as words, with the organs, other structures and concepts that they name."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+
+from dloss_hf.concepts.mention import NORMAL, Mention
+from dloss_hf.concepts.scope import Scopes
+from dloss_hf.concepts.vocabulary import ConceptVocabulary
+from dloss_hf.concepts.words import TOKEN, Match
+from dloss_hf.reports.wording import wording_for
+
+_WORDS_AFTER_LANDMARK = 4
+
+
+class Reading:
+    """All matches count words. Those of `sites` hold organs, and those of `mentions` a `Mention`."""
+
+    def __init__(self, text: str, vocabulary: ConceptVocabulary, organ: str | None = None) -> None:
+        self.text, self.rules = text, vocabulary.rules
+        self.wording = wording_for(self.rules)
+        self.tokens = list(TOKEN.finditer(text))
+        self.words = [self.rules.fold(token.group()) for token in self.tokens]
+        self._starts = [token.start() for token in self.tokens]
+        self.scopes = Scopes(self.words, [], self.rules)
+        self.mentions = [self._match(m.start, m.end, m) for m in vocabulary.tag(text, organ)]
+
+        named = self._named_organs(vocabulary)
+        self.named_words = _covered(named)
+        self.finding_words = _covered([match for match in self.mentions if match.value.concept != NORMAL])
+        self.sites = self._subjects_among(named)
+        self.others = [
+            match
+            for match in self.wording.other_structures.find(self.words)
+            if not any(at in self.named_words or at in self.finding_words for at in range(*match[:2]))
+        ]
+
+    def span(self, first: int, last: int) -> tuple[int, int]:
+        return self.tokens[first].start(), self.tokens[last - 1].end()
+
+    def _match(self, start: int, end: int, value: Mention | list[str]) -> Match:
+        first = min(bisect_left(self._starts, start), len(self._starts) - 1)
+        return Match(first, max(first + 1, bisect_left(self._starts, end)), value)
+
+    def _named_organs(self, vocabulary: ConceptVocabulary) -> list[Match]:
+        organs_at: dict[tuple[int, int], list[str]] = {}
+        for organ, start, end in vocabulary.organ_spans(self.text):
+            organs_at.setdefault((start, end), []).append(organ)
+        named = [self._match(start, end, organs) for (start, end), organs in organs_at.items()]
+        taken = _covered(named)
+        for first, last, names in self.wording.indirect_names.find(self.words):
+            organs = [organ for name in names for organ, _, _ in vocabulary.organ_spans(name)]
+            if organs and first not in taken:
+                named.append(Match(first, last, organs))
+        return sorted(named, key=lambda match: match.first)
+
+    def _subjects_among(self, named: list[Match]) -> list[Match]:
+        """Without the organs that only say where something else is: "near the liver", "splenic varices"."""
+        words, wording = self.words, self.wording
+        landmark_ends = {match.last for match in wording.landmarks.find(words)}
+        subjects = []
+        for site in named:
+            follows = site.last < len(words) and site.last not in self.named_words
+            if follows and words[site.last] in wording.neighbours and site.last not in self.finding_words:
+                continue
+            at = site.first
+            while at > max(0, site.first - _WORDS_AFTER_LANDMARK) and at not in landmark_ends:
+                if words[at - 1] in self.rules.separators or words[at - 1] in self.rules.verbs:
+                    break
+                at -= 1
+            if at not in landmark_ends:
+                subjects.append(site)
+        return subjects
+
+
+def _covered(matches: Sequence[Match]) -> set[int]:
+    return {at for match in matches for at in range(match.first, match.last)}
