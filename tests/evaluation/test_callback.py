@@ -1,7 +1,4 @@
 import json
-import os
-import socket
-import subprocess
 import sys
 
 import pytest
@@ -13,6 +10,7 @@ import dloss_hf
 from dloss_hf import DlossError, ReportScoresCallback, evaluate_reports
 from tests.evaluation import toy_training
 from tests.evaluation.toy_training import ROWS, generate, toy_trainer, train_until_no_better
+from tests.evaluation.two_processes import run_on_two_processes
 
 
 def copy_reference(model, rows):
@@ -135,21 +133,7 @@ def test_a_deciding_metric_that_will_not_be_logged_is_refused(tmp_path, metric, 
 
 
 def test_two_processes_share_the_rows_and_stop_together(tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = str(free.getsockname()[1])
-    group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
-    processes = [
-        subprocess.Popen(
-            [sys.executable, toy_training.__file__, str(tmp_path)],
-            env=os.environ | group | {"RANK": rank, "LOCAL_RANK": rank},
-        )
-        for rank in "01"
-    ]
-    try:
-        assert [process.wait(timeout=600) for process in processes] == [0, 0]
-    finally:
-        for process in processes:
-            process.kill()
+    run_on_two_processes(toy_training.__file__, str(tmp_path))
     first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in "01")
     assert first["steps"] == second["steps"] < 200
     assert first["seen"] == [[0, 1, 2, 3], [8, 9, 10]]
