@@ -18,7 +18,7 @@ from zipfile import BadZipFile
 
 from dloss_hf.files.errors import DlossError
 from dloss_hf.files.table_cells import fold_name
-from dloss_hf.files.table_grids import Grid, Record, best_grid
+from dloss_hf.files.table_grids import Grid, Record, Wanted, best_grid
 
 MAX_CELL_CHARACTERS = 10_000_000
 
@@ -44,7 +44,7 @@ def reading(path: Path) -> Iterator[None]:
         raise DlossError(f"{path} cannot be read: {error.strerror or error}.") from error
 
 
-def open_source(path: Path, required: Sequence[str]) -> Source:
+def open_source(path: Path, wanted: Wanted) -> Source:
     if path.is_dir():
         saved_by_datasets = (path / "state.json").exists() or (path / "dataset_dict.json").exists()
         return _saved_dataset(path) if saved_by_datasets else _text_folder(path)
@@ -53,9 +53,9 @@ def open_source(path: Path, required: Sequence[str]) -> Source:
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     if suffix in {".csv", ".tsv", ".tab", ".txt"}:
         separators = "\t,;|" if suffix != ".csv" else ",;\t|"
-        return _from_grids(path, [partial(_delimited_cells, path, mark) for mark in separators], required)
+        return _from_grids(path, [partial(_delimited_cells, path, mark) for mark in separators], wanted)
     if suffix in {".xlsx", ".xlsm"}:
-        return _workbook(path, required)
+        return _workbook(path, wanted)
     if suffix in {".jsonl", ".ndjson", ".json"}:
         return _json_objects(path)
     if suffix in {".parquet", ".pq"}:
@@ -72,8 +72,8 @@ def _open_text(path: Path) -> TextIO:
     return path.open(encoding="utf-8-sig")
 
 
-def _from_grids(path: Path, grids: Sequence[Grid], required: Sequence[str], sheets: bool = False) -> Source:
-    layout = best_grid(grids, required, first_that_fits=sheets)
+def _from_grids(path: Path, grids: Sequence[Grid], wanted: Wanted, sheets: bool = False) -> Source:
+    layout = best_grid(grids, wanted, first_that_fits=sheets)
     return Source([name for name in layout.header if name], partial(layout.records, path))
 
 
@@ -107,10 +107,10 @@ def _open_workbook(path: Path) -> Iterator[Any]:
         yield book
 
 
-def _workbook(path: Path, required: Sequence[str]) -> Source:
+def _workbook(path: Path, wanted: Wanted) -> Source:
     with _open_workbook(path) as book:
         titles = [sheet.title for sheet in book.worksheets if sheet.sheet_state == "visible"]
-    return _from_grids(path, [partial(_sheet_cells, path, title) for title in titles], required, sheets=True)
+    return _from_grids(path, [partial(_sheet_cells, path, title) for title in titles], wanted, sheets=True)
 
 
 def _sheet_cells(path: Path, title: str) -> Iterator[Sequence[Any]]:

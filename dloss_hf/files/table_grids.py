@@ -19,6 +19,20 @@ _ROWS_SEARCHED = 50
 
 
 @dataclass(frozen=True)
+class Wanted:
+    """The column names by which a header is known: all the required ones, or else any usual one."""
+
+    required: Sequence[str]
+    usual: Sequence[str]
+
+    def is_header(self, cells: Sequence[Any]) -> bool:
+        names = {fold_name(cell_text(cell)) for cell in cells}
+        if self.required:
+            return names.issuperset(map(fold_name, self.required))
+        return not names.isdisjoint(map(fold_name, self.usual))
+
+
+@dataclass(frozen=True)
 class Layout:
     grid: Grid
     header_number: int
@@ -43,9 +57,9 @@ class Layout:
             yield number, None, {name: cells[index] if index < len(cells) else None for index, name in named}
 
 
-def best_grid(grids: Sequence[Grid], required: Sequence[str], *, first_that_fits: bool) -> Layout:
+def best_grid(grids: Sequence[Grid], wanted: Wanted, *, first_that_fits: bool) -> Layout:
     """The reading with the required columns. Among sheets the first wins, among separators the tidiest."""
-    layouts = [_find_header(grid, required) for grid in grids]
+    layouts = [_find_header(grid, wanted) for grid in grids]
     if first_that_fits:
         best = max(layouts, key=lambda layout: (layout.has_required, min(len(layout.header), 2)))
     else:
@@ -59,7 +73,7 @@ def _width(cells: Sequence[Any]) -> int:
     return max((index + 1 for index, cell in enumerate(cells) if not is_empty(cell)), default=0)
 
 
-def _find_header(grid: Grid, required: Sequence[str]) -> Layout:
+def _find_header(grid: Grid, wanted: Wanted) -> Layout:
     rows: list[tuple[int, Sequence[Any]]] = []
     error = None
     try:
@@ -71,8 +85,7 @@ def _find_header(grid: Grid, required: Sequence[str]) -> Layout:
     if not rows:
         return Layout(grid, 0, [], error=error)
 
-    wanted = {fold_name(name) for name in required}
-    named = [row for row in rows if wanted and wanted <= {fold_name(cell_text(cell)) for cell in row[1]}]
+    named = [row for row in rows if wanted.is_header(row[1])]
     # A title is narrower than the table below it.
     usual_width = median_high(_width(cells) for _, cells in rows)
     wide = [row for row in named or rows if _width(row[1]) >= usual_width]

@@ -10,6 +10,7 @@ from dloss_hf.files.atomic import atomic_text
 from dloss_hf.files.errors import DlossError
 from dloss_hf.files.table_cells import cell_text, fold_name, is_empty
 from dloss_hf.files.table_formats import Source, open_source, reading
+from dloss_hf.files.table_grids import Wanted
 
 
 @dataclass(frozen=True)
@@ -72,13 +73,16 @@ class Table:
                     yield Row(number, where or f"{self.path}, row {number}", values)
 
 
-def open_table(path: str | Path, *, required: Sequence[str] = ()) -> Table:
-    """Open a table file or folder. `required` columns must exist, and identify a header under a title."""
+def open_table(path: str | Path, *, required: Sequence[str] = (), usual: Sequence[str] = ()) -> Table:
+    """Open a table file or folder. `required` columns must exist, and identify a header under a title.
+
+    Where nothing is required, the first row with one of the `usual` column names is the header.
+    """
     path = Path(path)
     if not path.exists():
         raise DlossError(f"{path} does not exist.")
     with reading(path):
-        table = Table(path, open_source(path, required))
+        table = Table(path, open_source(path, Wanted(required, usual)))
     if not table.columns:
         raise DlossError(f"{path} is empty: it has no header and no rows.")
     for name in required:

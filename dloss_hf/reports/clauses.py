@@ -4,6 +4,7 @@ from bisect import bisect_right
 from dataclasses import dataclass, field
 
 from dloss_hf.concepts.mention import NORMAL, PRESENT, Mention
+from dloss_hf.concepts.rules import FALSE_TRIGGER
 from dloss_hf.concepts.segments import Segment
 from dloss_hf.concepts.words import Match
 from dloss_hf.reports.abnormality import Evidence
@@ -103,7 +104,8 @@ def _pieces(reading: Reading, evidence: Evidence) -> list[Clause]:
     for piece, segment in zip(pieces, segments, strict=True):
         is_normal = not reading.wording.normal.isdisjoint(reading.words[piece.first : piece.last])
         piece.says_something |= piece.has_verb or piece.has_unlisted_finding or is_normal
-        piece.says_something |= bool(segment.triggers) or (piece.names_other and "with" in segment.joint)
+        piece.says_something |= piece.names_other and "with" in segment.joint
+        piece.says_something |= any(FALSE_TRIGGER not in trigger.value for trigger in segment.triggers)
     pieces[0].first = 0
     return pieces
 
@@ -114,8 +116,10 @@ def _can_cut(reading: Reading, clause: Clause, segment: Segment, piece: Clause, 
     scope = reading.scopes.scope_at(piece.first)
     if scope and scope.trigger.first < piece.first:
         return False  # an item of a negated or hedged list
-    if segment.is_new_clause or "with" in segment.joint:
-        return reading.words[piece.first - 1] != "which"
+    if "with" in segment.joint:
+        return piece.says_something
+    if segment.is_new_clause:
+        return "which" not in segment.joint
     if clause.has_verb:
         return piece.says_something or speaker.has_verb
     last_word = Match(clause.last - 1, clause.last, None)

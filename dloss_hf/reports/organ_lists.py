@@ -44,7 +44,7 @@ def without_other_organs(reading: Reading, organ: str) -> str:
     )
     verb, space, after = rest.lstrip(", ").partition(" ")
     if singular := reading.wording.singular_verbs.get(verb.lower()):
-        is_subject = words[: items[0].first][-1:] != ["in"]
+        is_subject = not {"of", "in"}.intersection(words[: items[0].first][-2:])
         verb = verb if is_plural or not is_subject else singular.upper() if verb.isupper() else singular
         rest = f" {verb}{space}{after}"
     shortened = text[:start] + " and ".join(names) + rest
@@ -59,6 +59,8 @@ def _list_naming(reading: Reading, organ: str) -> list[_Item]:
         item = _item(reading, site, run[-1].last if run else 0)
         between = reading.words[run[-1].last : item.first] if run else []
         joints = [word for word in between if word != "the"]
+        if len(run) == 1 and not run[0].organs and between == [",", "the"]:
+            joints = []  # "In the pelvis, the bladder is full" is no list
         if not joints or not reading.rules.list_words.issuperset(joints):
             if any(organ in listed.organs for listed in run):
                 break

@@ -39,6 +39,10 @@ class Wording:
         self.sides = words("sides")
         self.list_modifiers = words("list_modifiers")
         self.list_nouns = words("list_nouns")
+        self.descriptions = words("descriptions").union(
+            words("extreme"), rules.assertive_openings, rules.filler_words
+        )
+        self.vague = words("vague")
         self.extreme = words("extreme")
         self.normal = words("normal_words")
         self.removed = words("removed")

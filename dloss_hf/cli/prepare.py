@@ -1,0 +1,68 @@
+"""`dloss-hf prepare`: split reports into tagged organ rows."""
+
+import argparse
+
+from dloss_hf.cli.report_flags import TABLE_HELP, add_llm_flags, add_report_flags, llm_from, plain_warnings
+from dloss_hf.reports.carried_columns import Carried
+from dloss_hf.reports.prepare import Summary, prepare_reports
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="dloss-hf prepare",
+        description="Split reports into rows of id, organ, text, abnormal, supported, absent and uncertain.",
+    )
+    parser.add_argument("file", help=TABLE_HELP)
+    add_report_flags(parser)
+    parser.add_argument("--id-column", metavar="I", help="unique ids (default: a usual name, else 1, 2, 3)")
+    parser.add_argument("--out", required=True, metavar="F.jsonl", help="the file to write")
+    add = parser.add_argument_group(
+        "columns that each row carries on to `train`",
+        "Columns called image, volume, mask, split and patient need no flag. In place of a column of paths, "
+        "give a pattern such as 'scans/{id}.nii.gz'.",
+    ).add_argument
+    for role in ("image", "volume", "mask", "split", "patient"):
+        add(f"--{role}-column", metavar="COLUMN")
+    add("--keep", action="append", default=[], metavar="COLUMN", help="any other column; may be repeated")
+    add_llm_flags(parser)
+    return parser
+
+
+def run(argv: list[str]) -> None:
+    flags = _parser().parse_args(argv)
+    carried = Carried(
+        flags.image_column,
+        flags.volume_column,
+        flags.mask_column,
+        flags.split_column,
+        flags.patient_column,
+        flags.keep,
+    )
+    with plain_warnings(), llm_from(flags) as llm:
+        summary = prepare_reports(
+            flags.file,
+            flags.out,
+            flags.concepts,
+            text_columns=flags.text_column,
+            id_column=flags.id_column,
+            carried=carried,
+            llm=llm,
+        )
+    _print_summary(summary, flags.out)
+
+
+def _print_summary(summary: Summary, out: str) -> None:
+    used = summary.reports - summary.skipped.total()
+    print(f"Wrote {summary.rows.total():,} organ rows from {used:,} of {summary.reports:,} reports to {out}.")
+    width = max(map(len, ["organ", *summary.rows]))
+    print(f"  {'organ':<{width}} {'rows':>9} {'abnormal':>9}")
+    for organ, count in summary.rows.most_common():
+        print(f"  {organ:<{width}} {count:>9,} {summary.abnormal[organ]:>9,}")
+    print(*summary.skipped_lines() or ["0 skipped."], sep="\n")
+    if summary.without_concept:
+        print(
+            f"Abnormal rows with no concept of the vocabulary: {summary.without_concept:,}. "
+            "`dloss-hf concepts mine` proposes phrases for them."
+        )
+    if summary.unanswered:
+        print(f"Run the same command again to ask for the {summary.unanswered:,} unanswered alone.")

@@ -1,0 +1,69 @@
+"""Flags and output that `prepare` and `concepts` share."""
+
+import argparse
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from dloss_hf.files.errors import DlossError
+from dloss_hf.reports.llm_client import KEY_VARIABLE, LlmClient
+
+TABLE_HELP = "a CSV, TSV, xlsx, JSONL or Parquet table, or a folder of .txt files"
+
+
+def add_report_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--concepts",
+        required=True,
+        metavar="C",
+        help="chest-xray, chest-ct, abdominal-ct, a path or a Hub id",
+    )
+    parser.add_argument(
+        "--text-column",
+        action="append",
+        metavar="T",
+        help="the reports (default: text, findings or report); repeat it to add an impression column",
+    )
+
+
+def add_llm_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group(
+        "language model", f"Nothing is sent anywhere without --llm. A server's key goes in {KEY_VARIABLE}."
+    )
+    add = group.add_argument
+    add("--llm", metavar="URL", help="an OpenAI-compatible server, such as http://localhost:8000/v1")
+    add("--llm-model", metavar="NAME", help="the model's name on that server")
+    add("--llm-cache", metavar="FILE", help="accepted replies, to resume from (default: OUT.llm-cache)")
+    add("--llm-concurrency", type=int, default=8, metavar="N", help="requests at once (default: 8)")
+    add("--llm-timeout", type=float, default=120, metavar="SECONDS", help="for each request (default: 120)")
+    add("--llm-retries", type=int, default=4, metavar="N", help="after a 429, 5xx or time-out (default: 4)")
+    add("--llm-max-tokens", type=int, default=2048, metavar="N", help="of each reply (default: 2048)")
+
+
+@contextmanager
+def llm_from(flags: argparse.Namespace) -> Iterator[LlmClient | None]:
+    if (flags.llm is None) != (flags.llm_model is None):
+        raise DlossError("--llm and --llm-model go together. Give the server's address and the model's name.")
+    if flags.llm is None:
+        yield None
+        return
+    with LlmClient(
+        flags.llm,
+        flags.llm_model,
+        flags.llm_cache or f"{flags.out}.llm-cache",
+        concurrency=flags.llm_concurrency,
+        timeout=flags.llm_timeout,
+        retries=flags.llm_retries,
+        max_tokens=flags.llm_max_tokens,
+    ) as client:
+        yield client
+
+
+@contextmanager
+def plain_warnings() -> Iterator[None]:
+    """Prints warnings as they come, without Python's file name and source line."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("always", UserWarning)
+        warnings.showwarning = lambda message, *_, **__: print(f"Warning: {message}", file=sys.stderr)
+        yield

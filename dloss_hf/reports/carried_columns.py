@@ -1,0 +1,120 @@
+"""What each organ row keeps of its report's row, so that `train` can read the result."""
+
+import json
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from dloss_hf.files.errors import DlossError
+from dloss_hf.files.table_cells import cell_text, fold_name
+from dloss_hf.files.table_columns import PATIENT_COLUMNS
+from dloss_hf.files.tables import Row, Table
+
+ROW_KEYS = ("id", "organ", "text", "abnormal", "supported", "absent", "uncertain")
+_SCAN_KEYS = {"image": ("image", "images", "image path"), "volume": ("volume",), "features": ("features",)}
+_PLACEHOLDER = re.compile(r"\{([^{}]+)\}")
+_CT_RATE_PATIENT = re.compile(r"((?:train|valid)_\d+)_[a-z]+_\d+\.nii(?:\.gz)?")
+_MIMIC_PATIENT = re.compile(r".*[/\\]p(\d{8})[/\\]s\d{8}\.txt")
+
+
+@dataclass(frozen=True)
+class Carried:
+    """Column names; None takes the usual one, if the table has it. A path may be a pattern: "scans/{id}.png"."""
+
+    image: str | None = None
+    volume: str | None = None
+    mask: str | None = None
+    split: str | None = None
+    patient: str | None = None
+    keep: Sequence[str] = ()
+
+    @property
+    def columns(self) -> list[str]:
+        given = (self.image, self.volume, self.mask, self.split, self.patient, *self.keep)
+        return [name for name in given if name and not _PLACEHOLDER.search(name)]
+
+
+class CarriedColumns:
+    """Reads those cells. Paths, relative to the table, become relative to `out`."""
+
+    def __init__(self, table: Table, wanted: Carried, out: Path) -> None:
+        self._table = table
+        self._folder = os.path.abspath(out.parent)
+        # ".." out of a linked folder does not lead where its spelling suggests.
+        self._can_go_up = os.path.realpath(self._folder) == self._folder
+
+        scans = {key: name for key, name in (("image", wanted.image), ("volume", wanted.volume)) if name}
+        usual = {key: name for key, names in _SCAN_KEYS.items() if (name := table.find(*names))}
+        self._paths = scans or usual
+        if mask := wanted.mask or table.find("mask", "masks"):
+            self._paths["mask"] = mask
+        for key, name in self._paths.items():
+            for quoted in _PLACEHOLDER.findall(name):
+                if quoted != "id":
+                    table.column(quoted)
+            self._paths[key] = name if _PLACEHOLDER.search(name) else table.column(name)
+
+        plain = {
+            "split": wanted.split or table.find("split"),
+            "patient": wanted.patient or table.find(*PATIENT_COLUMNS),
+        }
+        self._plain = {key: table.column(name) for key, name in plain.items() if name}
+        for name in map(table.column, wanted.keep):
+            if fold_name(name) in ROW_KEYS:
+                raise DlossError(
+                    f"The column {name!r} cannot be kept: each organ row has its own. Rename it."
+                )
+            if fold_name(name) not in (*self._plain, *self._paths):
+                self._plain[name] = name
+
+    def read(self, row: Row, identifier: str) -> dict[str, Any]:
+        cells: dict[str, Any] = {key: row.text(name) for key, name in self._plain.items()}
+        named = _CT_RATE_PATIENT.fullmatch(identifier) or _MIMIC_PATIENT.fullmatch(row.where)
+        if named and "patient" not in cells:
+            cells["patient"] = named.group(1)
+        for key, name in self._paths.items():
+            paths = [self._moved(path) for path in self._listed(row, name, identifier) if path]
+            cells[key] = paths if len(paths) > 1 else "".join(paths)
+        return cells
+
+    def _listed(self, row: Row, name: str, identifier: str) -> list[str]:
+        if _PLACEHOLDER.search(name):
+            return [
+                _PLACEHOLDER.sub(lambda found: identifier if found[1] == "id" else row.text(found[1]), name)
+            ]
+        value = row.values.get(name)
+        if isinstance(value, str) and re.search(r"[\[;|,\n]", value):
+            value = value if os.path.exists(self._table.resolve(value)) else _split_paths(value)
+        items = value if isinstance(value, list | tuple) else [value]
+        items = [item["path"] if isinstance(item, dict) and _is_link(item) else item for item in items]
+        if not all(item is None or isinstance(item, str | int | float) for item in items):
+            raise DlossError(
+                f"{row.where}: {name!r} holds an image, not a path, and organ rows can only point to files. "
+                "Give this table to `dloss-hf train --organ-rows`, which splits the reports itself."
+            )
+        return [cell_text(item) for item in items]
+
+    def _moved(self, cell: str) -> str:
+        path = os.path.abspath(self._table.resolve(cell))
+        if os.path.isabs(os.path.expanduser(cell)) or Path(path).drive != Path(self._folder).drive:
+            return path
+        relative = Path(os.path.relpath(path, self._folder))
+        return relative.as_posix() if self._can_go_up or ".." not in relative.parts else path
+
+
+def _is_link(image: dict[str, Any]) -> bool:
+    """How `datasets` stores an image that stays in its own file."""
+    return bool(image.get("path")) and not image.get("bytes")
+
+
+def _split_paths(cell: str) -> list[str]:
+    if not cell.lstrip().startswith("["):
+        return re.split("[;|\n]" if re.search("[;|\n]", cell) else ",", cell)
+    try:
+        # pandas writes a list with single quotes.
+        return list(json.loads(cell if '"' in cell else cell.replace("'", '"')))
+    except ValueError:
+        return [cell]

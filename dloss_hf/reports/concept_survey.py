@@ -1,0 +1,68 @@
+"""A vocabulary held against a corpus: what it finds there, and a file of what it lacks."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from dloss_hf.concepts.vocabulary import BUNDLED, ConceptVocabulary
+from dloss_hf.files.errors import DlossError
+from dloss_hf.files.progress import with_progress
+from dloss_hf.files.versioned import write_versioned
+from dloss_hf.reports.corpus import Corpus
+from dloss_hf.reports.mining import Proposals
+
+_HELD_OUT = ("test", "testing", "validation", "validate", "valid", "val", "dev")
+
+
+class Texts:
+    """A corpus's reports, with a progress bar. `used` and `held_out` count them as they pass."""
+
+    def __init__(self, corpus: Corpus, *, training_only: bool = False) -> None:
+        self._corpus = corpus
+        self._split = corpus.table.find("split") if training_only else None
+        self.used = self.held_out = 0
+
+    def __iter__(self) -> Iterator[str]:
+        for row, text in with_progress(self._corpus, "Reports"):
+            if self._split and row.text(self._split).casefold() in _HELD_OUT:
+                self.held_out += 1
+            elif text:
+                self.used += 1
+                yield text
+        if not self.used:
+            where = " outside validation and test" if self.held_out else ""
+            raise DlossError(f"{self._corpus.table.path} has no report{where}. Check --text-column.")
+
+
+def count_concepts(reports: Iterable[str], vocabulary: ConceptVocabulary) -> Counter[tuple[str, str, str]]:
+    """The number of reports with each (organ, concept, status)."""
+    counts: Counter[tuple[str, str, str]] = Counter()
+    for report in reports:
+        counts.update(
+            {(mention.organ, mention.concept, mention.status) for mention in vocabulary.tag(report)}
+        )
+    return counts
+
+
+def shared_phrases(vocabulary: ConceptVocabulary) -> list[tuple[str, str, list[str]]]:
+    """Each (organ, phrase, concepts) where one organ lists a phrase under several concepts."""
+    owners: dict[tuple[str, tuple[str, ...]], dict[str, str]] = {}
+    for organ, concepts in vocabulary.organs.items():
+        for concept, phrases in concepts.items():
+            for phrase in phrases:
+                owners.setdefault((organ, vocabulary.rules.words(phrase)), {})[concept] = phrase
+    return [
+        (organ, next(iter(spelt.values())), list(spelt))
+        for (organ, _), spelt in owners.items()
+        if len(spelt) > 1
+    ]
+
+
+def write_proposals(out: Path, proposals: Proposals, vocabulary: ConceptVocabulary) -> None:
+    """A file that loads as the vocabulary with the proposals. For a bundled one it holds the proposals alone."""
+    extended = vocabulary.extend(proposals, name=out.stem)
+    if vocabulary.name in BUNDLED and vocabulary == ConceptVocabulary.from_pretrained(vocabulary.name):
+        content = {"extends": vocabulary.name, "organs": proposals}
+    else:
+        content = extended.__getstate__()["content"]
+    write_versioned(out, "vocabulary", 1, {"name": extended.name, **content})

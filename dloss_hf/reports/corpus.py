@@ -1,0 +1,67 @@
+"""The reports of a table or a folder, read one at a time."""
+
+import re
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+from dloss_hf.concepts.vocabulary import ConceptVocabulary
+from dloss_hf.files.errors import DlossError
+from dloss_hf.files.table_cells import fold_name
+from dloss_hf.files.table_columns import TEXT_COLUMNS
+from dloss_hf.files.tables import Row, open_table
+from dloss_hf.reports.organ_rows import check_length
+
+# CT-RATE writes "Not given." into an empty field, and pandas and R have their own words for one.
+_NO_TEXT = re.compile(r"(not given|none|n/?a|nan|null|#n/a|-+)?\.?", re.IGNORECASE)
+_IMPRESSION_NAMES = ("impression", "conclusion")
+_LANGUAGE_SAMPLE = 500
+
+
+class Report(NamedTuple):
+    """`text` is empty where the row holds no report."""
+
+    row: Row
+    text: str
+
+
+class Corpus:
+    """Iterating streams the reports, and may be repeated. Several text columns make one report."""
+
+    def __init__(
+        self, path: str | Path, text_columns: str | Sequence[str] | None = None, required: Sequence[str] = ()
+    ) -> None:
+        names = [text_columns] if isinstance(text_columns, str) else list(text_columns or ())
+        self.table = open_table(path, required=[*names, *required], usual=TEXT_COLUMNS)
+        try:
+            names = names or [self.table.find(*TEXT_COLUMNS) or self.table.column("text")]
+        except DlossError as error:
+            raise DlossError(f"{error} Name the one with the reports: --text-column.") from None
+        self.text_columns = list(dict.fromkeys(map(self.table.column, names)))
+
+    def __iter__(self) -> Iterator[Report]:
+        for row in self.table:
+            try:
+                text = self._text(row)
+                check_length(text)
+            except DlossError as error:
+                raise DlossError(f"{row.where}: {error}") from error
+            yield Report(row, text)
+
+    def language_warning(self, vocabulary: ConceptVocabulary) -> str | None:
+        return vocabulary.language_warning([report.text for report in islice(self, _LANGUAGE_SAMPLE)])
+
+    def _text(self, row: Row) -> str:
+        parts = []
+        for column in self.text_columns:
+            if isinstance(row.values.get(column), list | dict | bytes):
+                raise DlossError(f"{column!r} must hold text, not a {type(row.values[column]).__name__}.")
+            text = row.text(column)
+            if _NO_TEXT.fullmatch(text):
+                continue
+            if len(self.text_columns) > 1:
+                is_impression = any(name in fold_name(column) for name in _IMPRESSION_NAMES)
+                text = f"{'IMPRESSION' if is_impression else 'FINDINGS'}: {text}"
+            parts.append(text)
+        return "\n\n".join(parts)

@@ -1,0 +1,198 @@
+"""Schema-constrained questions to an OpenAI-compatible server that the user names."""
+
+import hashlib
+import json
+import os
+import re
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, TypeVar
+from urllib.parse import urlsplit
+
+from dloss_hf.files.errors import DlossError, import_extra
+from dloss_hf.reports.llm_cache import ReplyCache
+
+# Not OPENAI_API_KEY, which would hand one service's key to any other server.
+KEY_VARIABLE = "DLOSS_LLM_API_KEY"
+MALFORMED = "the reply is not JSON of the requested form"
+_REASONING = re.compile(r"</?think(ing)?>", re.IGNORECASE)
+_FAILURES_IN_A_ROW = 25
+
+Item = TypeVar("Item")
+Answer = TypeVar("Answer")
+
+
+class NoAnswer(Exception):
+    """A question that got no usable reply. The cause never quotes the reply, which may quote a report."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(cause)
+        self.cause = cause
+
+
+def strict_object(properties: Mapping[str, Any]) -> dict[str, Any]:
+    """An object's JSON schema in the form that strict servers demand."""
+    return {
+        "type": "object",
+        "properties": dict(properties),
+        "required": list(properties),
+        "additionalProperties": False,
+    }
+
+
+class LlmClient:
+    """Use it in a `with` block. There is no default server, and redirects are not followed."""
+
+    def __init__(
+        self,
+        url: str,
+        model: str,
+        cache: str | Path,
+        *,
+        concurrency: int = 8,
+        timeout: float = 120,
+        retries: int = 4,
+        max_tokens: int = 2048,
+    ) -> None:
+        scheme, self._server = _checked_address(url)
+        if not model.strip():
+            raise DlossError("--llm-model is empty. Give the name under which the server lists the model.")
+        for flag, value in (("concurrency", concurrency), ("timeout", timeout), ("max-tokens", max_tokens)):
+            if not 0 < value < float("inf"):
+                raise DlossError(f"--llm-{flag} must be above 0, not {value}.")
+        if retries < 0:
+            raise DlossError(f"--llm-retries must be 0 or more, not {retries}.")
+        self._openai = import_extra("openai", "llm")
+        self._model, self._concurrency, self._max_tokens = model, concurrency, max_tokens
+        self.cache = ReplyCache(Path(cache))
+        self._client = self._openai.OpenAI(
+            base_url=url.strip().rstrip("/").removesuffix("/chat/completions"),
+            api_key=os.environ.get(KEY_VARIABLE) or "none",
+            timeout=timeout,
+            max_retries=retries,
+            # A proxy from the environment could read plain HTTP; of HTTPS it sees only a tunnel.
+            http_client=self._openai.DefaultHttpxClient(follow_redirects=False, trust_env=scheme == "https"),
+        )
+
+    def __enter__(self) -> "LlmClient":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._client.close()
+        self.cache.close()
+
+    def ask(self, task: str, text: str, schema: dict[str, Any], check: Callable[[Any], Answer]) -> Answer:
+        """What `check` makes of the parsed reply. It raises `NoAnswer` to reject one, which is then not kept."""
+        key = hashlib.sha256(json.dumps([self._model, task, text, schema]).encode()).hexdigest()
+        cached = self.cache.get(key)
+        reply = cached or self._complete(task, text, schema)
+        try:
+            parsed = json.loads(reply)
+        except (ValueError, RecursionError):
+            raise NoAnswer(MALFORMED) from None
+        answer = check(parsed)
+        if not cached:
+            self.cache.put(key, json.dumps(parsed))
+        return answer
+
+    def map(
+        self, question: Callable[[Item], Answer], items: Iterable[Item]
+    ) -> Iterator[tuple[Item, Answer | NoAnswer]]:
+        """Each item with its answer, in order. Only a few items are read ahead."""
+        failures = 0
+        for item, future in self._ahead(question, items):
+            try:
+                answer: Answer | NoAnswer = future.result()
+                failures = 0 if answer else failures
+            except NoAnswer as failure:
+                answer, failures = failure, failures + 1
+                if failures >= _FAILURES_IN_A_ROW and not self.cache.path.exists():
+                    raise DlossError(
+                        f"{failures} questions to {self._server} got no usable reply, the last because {failure}."
+                    ) from None
+            yield item, answer
+
+    def _ahead(
+        self, question: Callable[[Item], Answer], items: Iterable[Item]
+    ) -> Iterator[tuple[Item, Future[Answer]]]:
+        pool = ThreadPoolExecutor(self._concurrency)
+        waiting: deque[tuple[Item, Future[Answer]]] = deque()
+        try:
+            for item in items:
+                waiting.append((item, pool.submit(question, item)))
+                if len(waiting) >= 4 * self._concurrency:
+                    yield waiting.popleft()
+            while waiting:
+                yield waiting.popleft()
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    def _complete(self, task: str, text: str, schema: dict[str, Any]) -> str:
+        # A server's error may echo the report, so only its status is passed on.
+        try:
+            response = self._client.chat.completions.create(
+                model=self._model,
+                messages=[{"role": "system", "content": task}, {"role": "user", "content": text}],
+                response_format={
+                    "type": "json_schema",
+                    "json_schema": {"name": "reply", "schema": schema, "strict": True},
+                },
+                temperature=0,
+                max_tokens=self._max_tokens,
+            )
+        except self._openai.APITimeoutError:
+            raise NoAnswer("the request timed out; raise --llm-timeout") from None
+        except self._openai.APIConnectionError:
+            raise DlossError(
+                f"The server {self._server} cannot be reached. Check --llm; a new run resumes from the cache."
+            ) from None
+        except self._openai.APIStatusError as error:
+            raise self._status_error(error.status_code) from None
+        except (self._openai.APIError, ValueError):
+            raise NoAnswer(MALFORMED) from None
+        return _content(response)
+
+    def _status_error(self, status: int) -> Exception:
+        answered = f"The server {self._server} answered HTTP {status}."
+        if status in (401, 403):
+            return DlossError(f"{answered} Put its key in the environment variable {KEY_VARIABLE}.")
+        if status in (404, 405):
+            return DlossError(f"{answered} Check --llm, which mostly ends in /v1, and --llm-model.")
+        if status < 400:
+            return DlossError(
+                f"{answered} Reports are not sent on to another address: give that one as --llm."
+            )
+        if status == 429:
+            return NoAnswer("the server kept answering HTTP 429; lower --llm-concurrency")
+        hint = "; the report may not fit its context, or it takes no JSON schema" if status < 500 else ""
+        return NoAnswer(f"the server answered HTTP {status}{hint}")
+
+
+def _checked_address(url: str) -> tuple[str, str]:
+    """The scheme, and the server's name for messages, without any password that the address holds."""
+    try:
+        parts = urlsplit(url.strip())
+        if parts.scheme in ("http", "https") and parts.hostname:
+            return parts.scheme, parts.hostname + (f":{parts.port}" if parts.port else "")
+    except ValueError:
+        pass
+    raise DlossError("--llm must be a server's address, such as http://localhost:8000/v1.")
+
+
+def _content(response: Any) -> str:
+    try:
+        choice = response.choices[0]
+        ending, content = choice.finish_reason, choice.message.content
+    except (AttributeError, LookupError, TypeError):
+        raise NoAnswer(MALFORMED) from None
+    if getattr(choice.message, "refusal", None) or ending == "content_filter":
+        raise NoAnswer("the model refused")
+    if isinstance(content, str) and _REASONING.search(content):
+        raise NoAnswer("the reply holds <think> text; turn reasoning off on the server")
+    if ending not in ("stop", "eos", None):
+        raise NoAnswer("the reply was cut off; raise --llm-max-tokens")
+    if not isinstance(content, str):
+        raise NoAnswer(MALFORMED)
+    return content

@@ -1,0 +1,123 @@
+"""A table of reports to a JSONL file of organ rows."""
+
+import warnings
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from dloss_hf.concepts.vocabulary import ConceptVocabulary, as_vocabulary
+from dloss_hf.files.errors import DlossError
+from dloss_hf.files.progress import with_progress
+from dloss_hf.files.table_columns import ID_COLUMNS, UniqueIds
+from dloss_hf.files.tables import write_jsonl
+from dloss_hf.reports.carried_columns import Carried, CarriedColumns
+from dloss_hf.reports.corpus import Corpus, Report
+from dloss_hf.reports.llm_client import LlmClient, NoAnswer
+from dloss_hf.reports.llm_rows import ask_for_rows
+from dloss_hf.reports.organ_rows import OrganRow, split_report
+
+NO_TEXT = "no text"
+NO_ORGAN = "the findings describe no organ of the vocabulary"
+_EXAMPLES_OF_A_CAUSE = 3
+# A study with several images repeats its id, so the image's own id comes first.
+_USUAL_IDS = (*ID_COLUMNS[:2], "dicom id", "image id", *ID_COLUMNS[2:])
+
+Outcome = tuple[Report, list[OrganRow] | NoAnswer]
+
+
+@dataclass
+class Summary:
+    """Counts, by organ or by cause. No report text."""
+
+    reports: int = 0
+    rows: Counter[str] = field(default_factory=Counter)
+    abnormal: Counter[str] = field(default_factory=Counter)
+    without_concept: int = 0  # abnormal rows in which the vocabulary finds nothing
+    unanswered: int = 0  # skipped reports that the language model may yet answer
+    skipped: Counter[str] = field(default_factory=Counter)
+    skipped_at: dict[str, list[str]] = field(default_factory=dict)
+
+    def skip(self, cause: str, report: Report) -> None:
+        self.skipped[cause] += 1
+        if self.skipped[cause] <= _EXAMPLES_OF_A_CAUSE:
+            is_row = report.row.where.endswith(f", row {report.row.number}")
+            place = f"row {report.row.number}" if is_row else Path(report.row.where).name
+            self.skipped_at.setdefault(cause, []).append(place)
+
+    def count(self, row: OrganRow) -> None:
+        self.rows[row.organ] += 1
+        self.abnormal[row.organ] += row.abnormal
+        self.without_concept += row.abnormal and not (row.supported or row.uncertain)
+
+    def skipped_lines(self) -> list[str]:
+        return [
+            f"{count:,} skipped: {cause} ({', '.join(self.skipped_at[cause])}"
+            f"{', ...' if count > _EXAMPLES_OF_A_CAUSE else ''})"
+            for cause, count in self.skipped.most_common()
+        ]
+
+
+def prepare_reports(
+    path: str | Path,
+    out: str | Path,
+    concepts: str | Path | ConceptVocabulary,
+    *,
+    text_columns: str | Sequence[str] | None = None,
+    id_column: str | None = None,
+    carried: Carried | None = None,
+    llm: LlmClient | None = None,
+) -> Summary:
+    """Write `out` whole or not at all. Rules split the reports, or else the language model `llm`."""
+    out, carried = Path(out), carried or Carried()
+    check_output(out, path, ".jsonl")
+    vocabulary = as_vocabulary(concepts)
+    corpus = Corpus(path, text_columns, [*([id_column] if id_column else []), *carried.columns])
+    id_column = corpus.table.column(id_column) if id_column else corpus.table.find(*_USUAL_IDS)
+    columns = CarriedColumns(corpus.table, carried, out)
+    summary = Summary(reports=_check_rows(corpus, id_column, columns))
+    if not llm and (warning := corpus.language_warning(vocabulary)):
+        warnings.warn(warning, stacklevel=2)
+
+    def rows(outcomes: Iterable[Outcome]) -> Iterator[dict[str, Any]]:
+        for position, (report, found) in enumerate(with_progress(outcomes, "Reports", summary.reports), 1):
+            if isinstance(found, NoAnswer):
+                summary.unanswered += 1
+                summary.skip(found.cause, report)
+            elif not found:
+                summary.skip(NO_ORGAN if report.text else NO_TEXT, report)
+            else:
+                identifier = report.row.text(id_column) if id_column else str(position)
+                cells = columns.read(report.row, identifier)
+                for row in found:
+                    summary.count(row)
+                    yield {"id": identifier, **vars(row), **cells}
+        if not summary.rows:
+            causes = "; ".join(summary.skipped_lines()) or "it has no rows"
+            raise DlossError(f"{path} gave no organ row, so nothing was written: {causes}.")
+
+    if llm:
+        write_jsonl(out, rows(ask_for_rows(corpus, vocabulary, llm)))
+    else:
+        write_jsonl(out, rows((report, split_report(report.text, vocabulary)) for report in corpus))
+    return summary
+
+
+def check_output(out: Path, source: str | Path, suffix: str) -> None:
+    if out.is_dir():
+        raise DlossError(f"{out} is a folder. Give the name of a {suffix} file to write.")
+    if out.suffix.lower() != suffix:
+        raise DlossError(f"{out} must end in {suffix}, the format in which it is written.")
+    if out.exists() and Path(source).exists() and out.samefile(source):
+        raise DlossError(f"{out} is an input too. Write to another file.")
+
+
+def _check_rows(corpus: Corpus, id_column: str | None, columns: CarriedColumns) -> int:
+    """Reads the table once before any slow work, so that a bad last row does not waste the run."""
+    ids = UniqueIds(id_column) if id_column else None
+    count = 0
+    for report in corpus:
+        count += 1
+        columns.read(report.row, ids.read(report.row) if ids else str(count))
+    return count
