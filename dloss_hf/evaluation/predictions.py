@@ -2,8 +2,11 @@
 
 import re
 import sys
+import unicodedata
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from itertools import pairwise
 from os import PathLike
 from typing import Any, NamedTuple
@@ -11,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dloss_hf.files.errors import DlossError
-from dloss_hf.files.table_cells import fold_name
+from dloss_hf.files.table_cells import cell_text, fold_name
 from dloss_hf.files.tables import Row, open_table
 
 # ROUGE-L takes time and memory in the product of two lengths. Long real reports have a quarter of this.
@@ -71,11 +74,14 @@ class Run:
         return replace(self, reports=[self.reports[row] for row in rows])
 
     def groups(self) -> dict[str, list[int]]:
-        """The rows of each group; empty when no grouping was asked for."""
+        """The rows of each group, under its commonest spelling; empty when no grouping was asked for."""
+        names: dict[str, str] = {}
+        spellings = Counter(report.group for report in self.reports).most_common()
+        name_of = {spelling: names.setdefault(spelling.casefold(), spelling) for spelling, _ in spellings}
         rows: dict[str, list[int]] = {}
         for index, report in enumerate(self.reports):
             if report.group:
-                rows.setdefault(report.group, []).append(index)
+                rows.setdefault(name_of[report.group], []).append(index)
         return dict(sorted(rows.items()))
 
 
@@ -148,25 +154,28 @@ def _memory_rows(records: Iterable[Mapping[str, Any]], name: str) -> Iterator[Ro
         yield Row(number, f"{name}, row {number}", dict(record))
 
 
-def _report(row: Row, group_by: str | None) -> Report:
-    if "prediction" not in row.values and "prediction" not in map(fold_name, row.values):
-        raise DlossError(f"{row.where}: there is no 'prediction'. Write \"\" for an empty output.")
-    for column, value in row.values.items():
-        if isinstance(value, list | dict) and fold_name(column) in ("id", "organ", "prediction", "reference"):
-            raise DlossError(
-                f"{row.where}: {column!r} must be one piece of text, not a {type(value).__name__}."
-            )
+@lru_cache(maxsize=64)
+def _columns(names: tuple[str, ...], group_by: str | None) -> list[str | None]:
+    """The row's own name for each field of a report. Rows mostly share their names, so this is kept."""
+    folded = {fold_name(str(name)): name for name in reversed(names)}
+    wanted = ("id", "organ", "prediction", "reference", group_by or "", "study_id")
+    return [name and (name if name in names else folded.get(fold_name(name))) for name in wanted]
+
+
+def _cell(row: Row, column: str | None) -> str:
+    value = row.values[column] if column else ""
+    if isinstance(value, (list, dict)):
+        raise DlossError(f"{row.where}: {column!r} must be one piece of text, not a {type(value).__name__}.")
     # Runs repeat ids and references, and interning keeps one copy of each.
-    cells = [sys.intern(row.text(column)) for column in ("id", "organ", "prediction", "reference")]
-    report = Report(
-        cells[0],
-        sys.intern(cells[1].lower()),
-        cells[2],
-        cells[3],
-        row.text(group_by) if group_by else "",
-        row.text("study_id"),
-        row.number,
-    )
+    return sys.intern(unicodedata.normalize("NFC", cell_text(value)))
+
+
+def _report(row: Row, group_by: str | None) -> Report:
+    columns = _columns(tuple(row.values), group_by)
+    if not columns[Report._fields.index("prediction")]:
+        raise DlossError(f"{row.where}: there is no 'prediction'. Write \"\" for an empty output.")
+    scan, organ, prediction, reference, group, study = [_cell(row, column) for column in columns]
+    report = Report(scan, sys.intern(organ.lower()), prediction, reference, group, study, row.number)
     if not report.id:
         raise DlossError(f"{row.where}: there is no 'id'. Every row needs the id of its study.")
     if group_by and not report.group:

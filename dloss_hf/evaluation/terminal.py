@@ -66,6 +66,17 @@ def print_comparison(result: Result) -> None:
     _print_not_computed(result)
 
 
+def print_ranking(search: Result) -> None:
+    """A search's settings, the best first, and then its baseline."""
+    rows = [*search["trials"], search["baseline"]]
+    headings = [TITLES.get(name, "Distinct, %") for name in search["baseline"]["mean"]]
+    _print_table(
+        f"Validation scores in points. Seeds: {len(search['seeds'])}",
+        ["Settings", *headings],
+        [[row["name"].replace(",", " "), *map(points, row["mean"].values())] for row in rows],
+    )
+
+
 def print_warnings(result: Result) -> None:
     """On standard error, so that they are seen beside --json too."""
     for group, part in [("", result), *result["groups"].items()]:

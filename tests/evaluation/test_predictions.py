@@ -84,3 +84,10 @@ def test_row_order_and_file_format_change_nothing(tmp_path):
 )
 def test_only_numbered_repeats_of_an_id_join_its_study(ids, studies):
     assert read_run([GOOD | {"id": name} for name in ids]).study_names() == studies
+
+
+def test_accents_and_the_letter_case_of_a_group_may_be_typed_either_way():
+    row = {"prediction": "e\u0301panchement", "reference": "\u00e9panchement"}
+    rows = [row | {"id": number, "site": site} for number, site in enumerate(["MIMIC", "Mimic", "MIMIC"])]
+    result = evaluate_reports(rows, metrics="rouge_l", group_by="site")
+    assert (result["rouge_l"], list(result["groups"])) == (1, ["MIMIC"])
