@@ -48,7 +48,7 @@ def write_page(
         findings=paired_rows(comparison, "per_concept"),
         organs=paired_rows(comparison, "per_organ"),
         labelled=labelled,
-        reports=report_data(*shown, scored.finding_scorer) if with_text else None,
+        reports=report_data(shown[0], shown[1], scored.finding_scorer) if with_text else None,
         run_names=[Path(*Path(run.name).parts[-3:]) for run in shown],
         # A reason may quote a path of this machine.
         not_computed=comparison["not_computed"]
