@@ -11,11 +11,33 @@ if TYPE_CHECKING:
     from dloss_hf.evaluation.compare import compare_reports
     from dloss_hf.evaluation.evaluate import evaluate_reports
     from dloss_hf.files.errors import DlossError
+    from dloss_hf.heads.standalone import diagnostic_loss
+    from dloss_hf.imaging.store import FeatureStore
+    from dloss_hf.loss.config import DiagnosticLossConfig
+    from dloss_hf.models.report.build import build_report_model
+    from dloss_hf.models.report.collator import ReportCollator
+    from dloss_hf.models.report.model import ReportModel
     from dloss_hf.reports.organ_rows import split_report
+    from dloss_hf.targets.collator import DiagnosticDataCollator
     from dloss_hf.targets.label_files import LabelFile
+    from dloss_hf.targets.token_map import ConceptTokenizerMap
+    from dloss_hf.training.sft import DiagnosticSFTTrainer
+    from dloss_hf.training.trainers import DiagnosticSeq2SeqTrainer, DiagnosticTrainer, DiagnosticTrainerMixin
 
 # Loaded on first use, so that tagging reports or asking for --help never imports torch.
 _HOMES = {
+    "ConceptTokenizerMap": "targets.token_map",
+    "DiagnosticDataCollator": "targets.collator",
+    "DiagnosticLossConfig": "loss.config",
+    "DiagnosticSFTTrainer": "training.sft",
+    "DiagnosticSeq2SeqTrainer": "training.trainers",
+    "DiagnosticTrainer": "training.trainers",
+    "DiagnosticTrainerMixin": "training.trainers",
+    "FeatureStore": "imaging.store",
+    "ReportCollator": "models.report.collator",
+    "ReportModel": "models.report.model",
+    "build_report_model": "models.report.build",
+    "diagnostic_loss": "heads.standalone",
     "ConceptVocabulary": "concepts.vocabulary",
     "DlossError": "files.errors",
     "LabelFile": "targets.label_files",
@@ -26,12 +48,24 @@ _HOMES = {
 }
 
 __all__ = [
+    "ConceptTokenizerMap",
     "ConceptVocabulary",
+    "DiagnosticDataCollator",
+    "DiagnosticLossConfig",
+    "DiagnosticSFTTrainer",
+    "DiagnosticSeq2SeqTrainer",
+    "DiagnosticTrainer",
+    "DiagnosticTrainerMixin",
     "DlossError",
+    "FeatureStore",
     "LabelFile",
+    "ReportCollator",
+    "ReportModel",
     "ReportScoresCallback",
     "__version__",
+    "build_report_model",
     "compare_reports",
+    "diagnostic_loss",
     "evaluate_reports",
     "split_report",
 ]

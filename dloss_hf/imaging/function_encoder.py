@@ -5,6 +5,7 @@ import inspect
 import os
 import runpy
 import sys
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from importlib import import_module
@@ -42,10 +43,17 @@ class FunctionEncoder:
 
     @torch.no_grad()
     def _call(self, view: Any, **known: Any) -> Any:
+        wanted = {name: known[name] for name in known if name in self._parameters}
         try:
-            return self._function(view, **{name: known[name] for name in known if name in self._parameters})
+            with _neighbours_importable(self._name):
+                return self._function(view, **wanted)
         except Exception as error:
-            raise DlossError(f"the encoder {self._name} raised {type(error).__name__}: {error}") from error
+            # The first frame is this one, and the second is the user's own.
+            frame = traceback.extract_tb(error.__traceback__)[:2][-1]
+            place = f" at line {frame.lineno}" if frame.filename != __file__ else ""
+            raise DlossError(
+                f"the encoder {self._name} raised {type(error).__name__}{place}: {error}"
+            ) from error
 
 
 def remember_as_trusted(name: str) -> None:
@@ -67,7 +75,7 @@ def _note(name: str) -> Path:
     place = module
     if not module.endswith(".py"):
         # The place counts too: a downloaded folder may hold a module with a trusted one's name.
-        with _working_folder_importable(), suppress(ImportError, ValueError):
+        with _neighbours_importable(name), suppress(ImportError, ValueError):
             spec = find_spec(module.partition(".")[0])
             place = str(spec and (spec.origin or list(spec.submodule_search_locations or ())))
     digest = hashlib.sha256(f"{name}\n{place}".encode()).hexdigest()[:32]
@@ -77,7 +85,7 @@ def _note(name: str) -> Path:
 def _imported(name: str) -> Callable[..., Any]:
     module, _, attribute = name.rpartition(":")
     try:
-        with _working_folder_importable():
+        with _neighbours_importable(name):
             if module.endswith(".py"):
                 function = runpy.run_path(module).get(attribute)
             else:
@@ -93,8 +101,10 @@ def _imported(name: str) -> Callable[..., Any]:
 
 
 @contextmanager
-def _working_folder_importable() -> Iterator[None]:
-    folder = os.getcwd()
+def _neighbours_importable(name: str) -> Iterator[None]:
+    """Adds the folder of the encoder's file, or else the working folder, to the end of the import path."""
+    module = name.rpartition(":")[0]
+    folder = os.path.dirname(module) if module.endswith(".py") else os.getcwd()
     sys.path.append(folder)
     try:
         yield

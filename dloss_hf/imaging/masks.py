@@ -138,4 +138,4 @@ def _region(inside: np.ndarray, reach: list[int]) -> Region:
     for axis in range(3):
         hits = np.flatnonzero(inside.any(axis=tuple(other for other in range(3) if other != axis)))
         box.append(slice(max(hits[0] - reach[axis], 0), hits[-1] + 1 + reach[axis]))
-    return Region(tuple(box), inside[tuple(box)].copy())
+    return Region(tuple(box), inside[tuple(box)].copy(order="K"))

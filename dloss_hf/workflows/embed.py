@@ -7,6 +7,7 @@
 `result.store.record` is JSON. Saved with a model, it lets `Embedder.from_record` read new scans alike.
 """
 
+import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -69,6 +70,12 @@ def embed_missing(
     wanted = _distinct(scans, embedder.settings)
     if not wanted:
         raise DlossError("There is no scan to embed.")
+    if embedder.settings.crop == "organ" and any(is_volume(s.paths[0]) and not s.mask for s in wanted):
+        warnings.warn(
+            "The volumes have no masks, so each is embedded whole. Name a column of masks with "
+            "--mask-column, or confirm with --crop scan.",
+            stacklevel=2,
+        )
     with _locked(out):
         store = FeatureStore(out) if is_store(out) else None
         if store is not None:

@@ -3,11 +3,13 @@
 from pathlib import Path
 
 from dloss_hf.files.errors import DlossError
+from dloss_hf.files.table_columns import ID_COLUMNS
 from dloss_hf.files.tables import open_table
 from dloss_hf.imaging.scans import Scan
 from dloss_hf.workflows.scan_cells import scan_paths
 
-_ID_NAMES = ("id", "uid", "sample id", "dicom id", "image id", "volume name", "study id", "accession")
+# In the order that `train` tries them, so that it finds its rows in a store made from the same table.
+_ID_NAMES = (*ID_COLUMNS[:2], "dicom id", "image id", *ID_COLUMNS[2:])
 _SCAN_NAMES = ("image", "images", "image path", "volume", "features")
 
 
@@ -32,10 +34,8 @@ def read_scans(
         except DlossError as error:
             raise DlossError(f"{error} Name the one to use with {flag}.") from None
     ids, files = columns
-    masks, organs = (
-        table.find(mask_column) if mask_column else table.find("mask", "masks"),
-        table.find("organ"),
-    )
+    masks = table.find(mask_column) if mask_column else table.find("mask", "masks")
+    organs = table.find("organ")
     scans, without_file = [], 0
     for row in table:
         paths = tuple(map(Path, scan_paths(table, row, files)))

@@ -102,6 +102,44 @@ def test_organs_get_rows_and_absent_ones_are_counted(tmp_path, capsys):
         store.features("a", "prostate")
 
 
+def test_a_column_of_masks_under_another_name_is_not_missed_in_silence(tmp_path):
+    volumes(tmp_path, {"a": RAS, "b": RAS})
+    table, encoder = tmp_path / "t.csv", "dloss_hf.workflows.phantom:encode"
+    table.write_text(table.read_text().replace("volume,mask", "volume,seg"))
+    with pytest.warns(UserWarning, match="--mask-column"):
+        assert embed(encoder) == 0
+    assert list(rows()) == [("a", ""), ("b", "")]
+    assert embed(encoder, "--mask-column", "seg", "--replace-changed") == 0
+    assert len(rows()) == 4
+
+
+def test_one_volume_without_a_mask_is_refused(tmp_path, capsys):
+    volumes(tmp_path, {"a": RAS, "b": RAS})
+    table = tmp_path / "t.csv"
+    table.write_text(table.read_text().replace("b-mask.nii.gz", ""))
+    assert embed("mine:total") == 1
+    assert "row 3" in capsys.readouterr().err
+
+
+def test_a_preset_gives_its_preprocessing_to_any_encoder(tmp_path):
+    volumes(tmp_path, {"a": RAS})
+    (tmp_path / "shape.py").write_text("def of(voxels, spacing): return [*voxels.shape, *spacing]")
+    assert embed("shape.py:of", "--preset", "fVLM", "--spacing", "2", "2", "2") == 0
+    assert rows()["a", "liver"] == [[352, 256, 112, 2, 2, 2]]
+
+
+def test_a_function_imports_its_neighbours_and_its_fault_has_a_line(tmp_path, capsys):
+    pictures(tmp_path, 2)
+    (tmp_path / "code").mkdir()
+    (tmp_path / "code" / "encoder_neighbour.py").write_text("TOP = 6")
+    (tmp_path / "code" / "own.py").write_text(
+        "def f(image):\n    from encoder_neighbour import TOP\n    return [TOP / image.getpixel((0, 0))[0]]"
+    )
+    assert embed("code/own.py:f") == 1
+    assert "ZeroDivisionError at line 3" in capsys.readouterr().err
+    assert rows() == {("01", ""): [[6]]}
+
+
 def test_a_hub_model_gives_equal_features_for_any_storage_order(tmp_path):
     volumes(tmp_path, {"a": RAS, "b": LPS})
     assert embed(save_vision_model(tmp_path / "vision")) == 0
