@@ -15,6 +15,18 @@ from pathlib import Path
 
 from dloss_hf import ConceptVocabulary
 
+# Each is repeated to make one report, as a looping language model would write it.
+DEGENERATE_TEXTS = {
+    "no_punctuation": "no effusion the heart is enlarged possible edema ",
+    "triggers": "no not without possible resolved versus ",
+    "one_list": "effusion, heart and lungs, enlarged or ",
+    "labels": "edema: no ",
+    "lines": "Heart\n- no edema\n",
+    "one_word": "a",
+    "full_stops": ". ",
+    "white_space": " \n",
+}
+
 
 def read_rows(path: Path, **dialect: object) -> list[dict[str, str]]:
     with path.open(encoding="utf-8", newline="") as stream:
@@ -86,7 +98,8 @@ def speed(data: Path, repeats: int = 5) -> dict[str, object]:
             times.append(time.process_time() - start)
         return statistics.median(times)
 
-    def microseconds_per_character(text: str) -> dict[int, float]:
+    def microseconds_per_character(unit: str) -> dict[int, float]:
+        text = unit * (1 + 500_000 // len(unit))
         return {size: round(1e6 * seconds([text[:size]]) / size, 2) for size in (5_000, 50_000, 500_000)}
 
     joined = " ".join(reports)
@@ -97,6 +110,7 @@ def speed(data: Path, repeats: int = 5) -> dict[str, object]:
         "microseconds_per_character": {
             "one_report": microseconds_per_character(joined),
             "one_sentence": microseconds_per_character(joined.replace(".", ",").replace(":", " ")),
+            **{name: microseconds_per_character(unit) for name, unit in DEGENERATE_TEXTS.items()},
         },
     }
 

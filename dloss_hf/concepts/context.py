@@ -11,6 +11,11 @@ class Context:
     heading: tuple[Owners, ...] = ()
     recent: tuple[Owners, ...] = ()  # what the last sentences spoke of
 
+    @property
+    def is_elsewhere(self) -> bool:
+        """Whether the heading names no organ of the vocabulary: "Upper abdomen:" in a chest report."""
+        return bool(self.heading) and not any(isinstance(topic[-1], str) for topic in self.heading)
+
     def meanings(self, entry: Entry, *, use_recent: bool = False) -> list[Concept]:
         topics = self.heading or self.default
         if use_recent and not topics:

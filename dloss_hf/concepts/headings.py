@@ -7,12 +7,15 @@ from itertools import groupby
 from dloss_hf.concepts.rules import Rules, load_rules
 from dloss_hf.concepts.words import TOKEN, Words
 
-HISTORY = "history"
+HISTORY, FINDINGS = "history", "findings"
 NOT_FINDINGS = (HISTORY, "comparison", "technique", "recommendation")
 MAX_HEADING_WORDS = 7
 _MAX_HEADING_CHARS = 80
 _COLON = re.compile(r"(?<!\d):|:(?!\d)|\uff1a")
 _BEFORE_LABEL = re.compile(r".*(?:[\n\r;:!?{\[]|\.[\s,]|\S\s\s|,\s*(?=[\"']))", re.DOTALL)
+_BEFORE_DASH = re.compile(
+    r"(?:^ {0,8}|(?<=\. ))([A-Z][A-Za-z ]{1,38}[A-Za-z]) [-\u2013\u2014](?=\s)", re.MULTILINE
+)
 _SHORT_LINE = re.compile(r"(?:^|(?<=\r))[^\n\r:]{2,50}(?=[\n\r]|\Z)", re.MULTILINE)
 
 
@@ -37,6 +40,9 @@ def find_headings(text: str, rules: Rules | None = None) -> list[Heading]:
     for colon in _COLON.finditer(text):
         if heading := _heading_before(text, colon.start(), headings[-1] if headings else None, rules):
             headings.append(heading)
+    for dashed in _BEFORE_DASH.finditer(text):
+        if section := rules.sections.get(rules.words(dashed.group(1))):
+            headings.append(Heading(dashed.group(1), section, dashed.start(1), dashed.end()))
     if "\n" in text or "\r" in text:
         for line in _SHORT_LINE.finditer(text):
             name = line.group().strip(" \t#*_=")
@@ -46,8 +52,7 @@ def find_headings(text: str, rules: Rules | None = None) -> list[Heading]:
             if section or (_names_structures(words, rules) and _follows_full_stop(text, line.start())):
                 start = line.start() + line.group().index(name)
                 headings.append(Heading(name, section, start, line.end()))
-        headings.sort(key=lambda heading: heading.start)
-    return headings
+    return sorted(headings, key=lambda heading: heading.start)
 
 
 def _names_structures(words: Words, rules: Rules) -> bool:

@@ -26,8 +26,9 @@ def language_warning(texts: Iterable[str], rules: Rules) -> str | None:
 
 def _seems_foreign(text: str, rules: Rules) -> bool:
     words = [word for word in rules.words(text) if word.isalpha()]
-    own = sum(word in rules.own_words for word in words)
+    common = sum(word in rules.common_words for word in words)
     foreign = sum(word in rules.foreign_words for word in words)
     if rules.language == "English":
         foreign += sum(word[-1] > _LAST_LATIN_LETTER for word in words)
-    return foreign > own or (not own and len(words) >= _WORDS_WITHOUT_A_KNOWN_ONE)
+    is_unknown = len(words) >= _WORDS_WITHOUT_A_KNOWN_ONE and rules.own_words.isdisjoint(words)
+    return foreign > common or is_unknown

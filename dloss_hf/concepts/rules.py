@@ -52,6 +52,7 @@ _LISTS = (
     "structures_named_by_place",
     "non_noun_endings",
     "list_item_openings",
+    "catch_all_nouns",
     "assertive_openings",
     "assertive_endings",
     "pronouns",
@@ -60,6 +61,15 @@ _LISTS = (
     "open_words",
     "abbreviations",
     "foreign_words",
+)
+_SECTIONS = (
+    "history",
+    "comparison",
+    "technique",
+    "findings",
+    "impression",
+    "recommendation",
+    "administrative",
 )
 _TABLES = ("sections", "anatomy")
 _CHOICE = re.compile(r"\{([^{}]*)\}")
@@ -105,6 +115,7 @@ class Rules:
         self.known_finding_openings = self._phrases("known_finding_openings")
         self.structures_named_by_place = self._phrases("structures_named_by_place")
         self.list_item_openings = self._words("list_item_openings")
+        self.catch_all_nouns = self._words("catch_all_nouns")
         self._non_noun_endings = tuple(data.get("non_noun_endings", ()))
         self.assertive_openings = self._words("assertive_openings")
         self.assertive_endings = self._words("assertive_endings")
@@ -116,9 +127,11 @@ class Rules:
         self.abbreviations = frozenset(word.casefold().rstrip(".") for word in data.get("abbreviations", ()))
         self.list_words = self.and_words | self.or_words | {",", "/"}
         self.separators = self.list_words | self.with_words | {"(", ")", "-", "\u2013", "\u2014"}
-        self.own_words = frozenset(word for words in kinds for word in words if word.isalpha()).union(
-            self.and_words, self.or_words, self.with_words, self.verbs, self.prepositions, self.filler_words
+        self.common_words = self.and_words.union(
+            self.or_words, self.with_words, self.verbs, self.prepositions, self.open_words
         )
+        trigger_words = (word for words in kinds for word in words if word.isalpha())
+        self.own_words = self.common_words.union(self.filler_words, trigger_words)
 
         self._non_nouns = self.filler_words.union(
             self.open_words, self.adverbs, self.pronouns, self.assertive_openings, self.assertive_endings
@@ -175,7 +188,7 @@ def checked_rules(custom: Any) -> dict[str, Any]:
         if key in _LISTS:
             value = list(phrase_list(value, what))
         elif key in _TABLES:
-            parts = named_parts(value, what).items()
+            parts = named_parts(value, what, _SECTIONS if key == "sections" else None).items()
             value = {name: list(phrase_list(phrases, f"{what}/{name}")) for name, phrases in parts}
         elif key == "spellings":
             value = dict(named_parts(value, what))
@@ -189,6 +202,13 @@ def checked_rules(custom: Any) -> dict[str, Any]:
         elif not isinstance(value, str):
             raise DlossError(f'{what} must be a name such as "German", not {value!r}.')
         checked[key] = value
+    if not _is_english(checked) and not any(
+        checked.get(kind) for kind in TRIGGER_KINDS if "negation" in kind
+    ):
+        raise DlossError(
+            f"The rules for {checked['language']} replace the English ones but hold no negation, so every "
+            f'finding would be present. Add "{NEGATION_BEFORE}" or "{NEGATION_AFTER}".'
+        )
     return checked
 
 
@@ -200,8 +220,11 @@ def load_rules(custom: Mapping[str, Any] | None = None) -> Rules:
 @lru_cache(maxsize=16)
 def _compiled(custom_json: str) -> Rules:
     custom = json.loads(custom_json)
-    is_english = custom.get("language", "English").casefold() in ("english", "en")
-    return Rules(merged(_english(), custom) if is_english else custom)
+    return Rules(merged(_english(), custom) if _is_english(custom) else custom)
+
+
+def _is_english(rules: Mapping[str, Any]) -> bool:
+    return rules.get("language", "English").casefold() in ("english", "en")
 
 
 @cache

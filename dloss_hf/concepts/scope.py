@@ -6,6 +6,7 @@ from typing import NamedTuple
 from dloss_hf.concepts.mention import ABSENT, PRESENT, UNCERTAIN
 from dloss_hf.concepts.rules import (
     ALTERNATIVE,
+    FALSE_TRIGGER,
     HEDGE_AFTER,
     HEDGE_BEFORE,
     LIST_OPENER,
@@ -79,12 +80,14 @@ class Scopes:
         scope: Scope | None = None
         outside_brackets = scope
         had_verb = False
-        for segment in self.segments:
+        for previous, segment in zip([self.segments[0], *self.segments], self.segments, strict=False):
             if "(" in segment.joint:
                 outside_brackets = scope
             if ")" in segment.joint:
                 scope = outside_brackets
-            if scope and self._stands_alone(segment, scope, had_verb):
+            if scope and (
+                self._stands_alone(segment, scope, had_verb) or self._closes_list(previous, segment, scope)
+            ):
                 scope = None
             had_verb = segment.has_verb or (had_verb and scope is not None)
             at = segment.first
@@ -127,8 +130,12 @@ class Scopes:
         if segment.first >= segment.last or segment.joint <= {"/", "(", ")"} or segment.or_ahead:
             return False
         opening, closing = self._words[segment.first], self._words[segment.last - 1]
-        if NEGATION_OF_ONE_ITEM in scope.trigger.value:
+        if closing in rules.linking_words:  # "again noted"
+            closing = self._words[segment.last - 2]
+        if NEGATION_OF_ONE_ITEM in scope.trigger.value or self._has_own_hedge(segment):
             return True
+        if NEGATION_UNTIL_VERB in scope.trigger.value and FALSE_TRIGGER in segment.opening_kinds:
+            return True  # "hyperinflation without consolidation, consistent with emphysema"
         if LIST_OPENER in scope.trigger.value or (
             opening in rules.list_item_openings and segment.item_follows
         ):
@@ -136,6 +143,20 @@ class Scopes:
         if opening in rules.assertive_openings or opening[0].isdigit() or closing in rules.assertive_endings:
             return True
         return segment.has_verb and (had_verb or "," in segment.joint or opening != _FINDING)
+
+    def _closes_list(self, segment: Segment, following: Segment, scope: Scope) -> bool:
+        """As in "no acute findings, scoliosis" and "possible edema, and scoliosis"."""
+        if "," not in following.joint or following.or_ahead or following.item_follows:
+            return False
+        is_only_item = scope.trigger.first >= segment.first
+        is_joined = not self._rules.and_words.isdisjoint(following.joint)
+        return is_only_item and (is_joined or self._words[segment.last - 1] in self._rules.catch_all_nouns)
+
+    def _has_own_hedge(self, segment: Segment) -> bool:
+        return any(
+            HEDGE_AFTER in trigger.value and self._looks_back(trigger, segment)
+            for trigger in segment.triggers
+        )
 
     def _looks_back(self, trigger: Match, segment: Segment) -> bool:
         """A trigger listed for both sides ("resolved") looks forward where a finding can follow it."""
@@ -197,6 +218,7 @@ class Scopes:
 
     def _read_answers(self) -> None:
         """Forms: in "Pneumothorax: none" the answer gives the label its status."""
+        within_label = (self._rules.list_words - {","}) | {"(", ")"}
         for at, value in enumerate(self.segments):
             if _LABEL_ENDS.isdisjoint(value.joint) or not (status := self._answer(value)):
                 continue
@@ -204,7 +226,7 @@ class Scopes:
                 at -= 1
                 label = self.segments[at]
                 self._from_right[label.first : label.last] = [status] * (label.last - label.first)
-                if label.is_new_clause or not label.joint <= self._rules.list_words - {","}:
+                if label.is_new_clause or not label.joint <= within_label:
                     break
 
     def _answer(self, value: Segment) -> str | None:

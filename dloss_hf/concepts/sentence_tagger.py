@@ -90,6 +90,8 @@ class _Sentence:
             return [concept for concept, _ in named]
         if not entry.needs_no_owner and (is_tied or (candidates and not entry.alone)):
             return []
+        if not entry.needs_no_owner and self._context.is_elsewhere:
+            return []
         return self._context.meanings(entry, use_recent=not entry.alone) or entry.alone
 
     def _parted_findings(self, match: Match) -> Iterator[Found]:
@@ -153,7 +155,7 @@ class _Sentence:
                 match
             ):
                 return []
-            concepts = [concept for concept, _ in candidates[0].meanings(entry)]
+            concepts = [concept for concept, _ in _first_meanings(entry, candidates)]
         else:
             concepts = self._context.meanings(entry, use_recent=self._opens_with_pronoun) or entry.alone
         return [Found(concept, first, match.last, status) for concept in concepts]

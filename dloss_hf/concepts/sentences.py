@@ -104,7 +104,8 @@ def _line_cuts(text: str, rules: Rules) -> Iterator[int]:
         else:
             # Letter case says nothing here. A wrapped line had no room left for the next word.
             had_room = len(this) + len(next_words[0]) < 0.6 * width
-            ends = had_room or (not has_stops and width < 50 and not this.islower())
+            opens_statement = not this.islower() or rules.fold(next_words[0]) in rules.assertive_openings
+            ends = had_room or (not has_stops and width < 50 and opens_statement)
         if ends:
             yield line.end()
 

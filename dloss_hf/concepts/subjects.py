@@ -80,7 +80,8 @@ class Subjects:
         if last - first > 3:
             return False
         gap = self._words[first:last]
-        return self._rules.verbs.isdisjoint(gap) and self._rules.prepositions.isdisjoint(gap)
+        rules = self._rules
+        return all(words.isdisjoint(gap) for words in (rules.verbs, rules.prepositions, rules.linking_words))
 
     def _is_adjective_list(self, first: int, last: int) -> bool:
         return (

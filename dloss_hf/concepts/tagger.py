@@ -5,7 +5,7 @@ from bisect import bisect_left
 from itertools import pairwise
 
 from dloss_hf.concepts.context import Context
-from dloss_hf.concepts.headings import HISTORY, NOT_FINDINGS, find_headings
+from dloss_hf.concepts.headings import FINDINGS, HISTORY, NOT_FINDINGS, find_headings
 from dloss_hf.concepts.lexicon import Lexicon
 from dloss_hf.concepts.mention import PRESENT, UNCERTAIN, Mention
 from dloss_hf.concepts.sentence_tagger import tag_sentence
@@ -27,20 +27,25 @@ def tag_text(text: str, lexicon: Lexicon, organ: str | None = None) -> list[Ment
 
     default = (lexicon.owners_of[organ],) if organ else ()
     context, section, heading_end = Context(default), None, 0
+    findings_start = max((heading.start for heading in headings if heading.section == FINDINGS), default=-1)
     waiting = headings[::-1]
     mentions = []
     for first, last in pairwise(cuts):
         previous_end = tokens[first - 1].end() if first else 0
         follows_text = previous_end > heading_end
+        findings_ahead = previous_end <= findings_start
         if follows_text and _BLANK_LINE.search(text, previous_end, starts[first]):
             context, section = Context(default), None
         elif follows_text and section != HISTORY:
             section = None  # findings often follow the technique or comparison with no heading of their own
+        elif follows_text and not findings_ahead and "\n" in text[previous_end : starts[first]]:
+            section = None
         while waiting and waiting[-1].start <= starts[last - 1]:
             heading = waiting.pop()
             sites = [] if heading.section else lexicon.sites.find(rules.words(heading.name))
             context, heading_end = Context(default, tuple(lexicon.owners_at(sites))), heading.end
-            if heading.section or (follows_text and (sites or not heading.name.islower())):
+            is_major = heading.name.isupper() or not (heading.name.islower() or findings_ahead)
+            if heading.section or (follows_text and (sites or is_major)):
                 section = heading.section
 
         for concept, begin, end, status in tag_sentence(words[first:last], lexicon, context):

@@ -94,12 +94,15 @@ class ConceptVocabulary:
         return self._lexicon.rules
 
     def tag(self, text: str, organ: str | None = None) -> list[Mention]:
-        """The mentions in `text`, by their start. `organ` owns wording that names no organ ("Unremarkable")."""
+        """The mentions in `text`, in order. `organ` owns wording that names no organ ("Unremarkable")."""
         _check_report(text)
         organ = None if organ is None else self.find_organ(organ)
         if self._tagger is None:
             return tag_text(text, self._lexicon, organ)
-        mentions = (self._checked_mention(mention, len(text)) for mention in self._tagger(text))
+        found = self._tagger(text)
+        if not isinstance(found, Iterable) or isinstance(found, str | Mapping):
+            raise DlossError(f"Your tagger must return a list of mentions, not a {type(found).__name__}.")
+        mentions = (self._checked_mention(mention, len(text)) for mention in found)
         return sorted(mentions, key=lambda mention: (mention.start, mention.end))
 
     def organ_spans(self, text: str) -> list[tuple[str, int, int]]:
@@ -158,7 +161,7 @@ class ConceptVocabulary:
         tagger: Tagger | None = None,
         **additions: Any,
     ) -> "ConceptVocabulary":
-        """A new vocabulary with more organs, concepts or phrases, or more of the constructor's other parts."""
+        """A new vocabulary with more organs, concepts or phrases, or more of any optional part."""
         named_parts(additions, "extend", OPTIONAL_KEYS)
         respelled = {}
         for organ, concepts in named_parts(organs or {}, "organs").items():
@@ -172,7 +175,7 @@ class ConceptVocabulary:
 
     def fingerprint(self) -> str:
         """A short hash that changes with anything in the vocabulary but its name."""
-        described = json.dumps([self._content, self._tagger is not None])
+        described = json.dumps([self._content, self._tagger_name])
         return hashlib.sha256(described.encode()).hexdigest()[:16]
 
     @classmethod
@@ -196,9 +199,9 @@ class ConceptVocabulary:
         content.pop("description", None)
         if (function := content.pop("custom_tagger", None)) and tagger is None:
             raise DlossError(
-                f"This vocabulary was used with its own tagger, {function}, which a file cannot hold. Pass it "
-                "again: ConceptVocabulary.from_pretrained(path, tagger=...). To use the built-in rules instead, "
-                'delete the "custom_tagger" line.'
+                f"This vocabulary was used with its own tagger, {function}, which a file cannot hold. "
+                "Pass it again: ConceptVocabulary.from_pretrained(path, tagger=...). To use the built-in "
+                'rules instead, delete the "custom_tagger" line.'
             )
         name = content.pop("name", path.stem)
         organs = content.pop("organs", {})
@@ -212,7 +215,7 @@ class ConceptVocabulary:
         """Write `concept_vocabulary.json`, which stands alone, into `directory`."""
         payload = {"name": self.name, **self._content}
         if self._tagger is not None:
-            payload["custom_tagger"] = getattr(self._tagger, "__qualname__", type(self._tagger).__name__)
+            payload["custom_tagger"] = self._tagger_name
         if Path(directory).is_file():
             raise DlossError(f"{directory} is a file. Give the folder to save {VOCABULARY_FILE} in.")
         path = Path(directory) / VOCABULARY_FILE
@@ -227,8 +230,15 @@ class ConceptVocabulary:
             files = {VOCABULARY_FILE: self.save_pretrained(folder)}
             return push_files(repo_id, files, private=private, token=token, commit_message="Add vocabulary")
 
+    @property
+    def _tagger_name(self) -> str | None:
+        if self._tagger is None:
+            return None
+        return getattr(self._tagger, "__qualname__", type(self._tagger).__name__)
+
     def _checked_mention(self, mention: Any, length: int) -> Mention:
         fields = ("organ", "concept", "start", "end", "status")
+        implied = isinstance(mention, Mention) and mention.implied
         try:
             if isinstance(mention, Mapping):
                 mention = [mention[field] for field in fields]
@@ -242,7 +252,7 @@ class ConceptVocabulary:
             raise DlossError(f"Your tagger gave the status {status!r}. It must be {_either(STATUSES)}.")
         if not is_inside:
             raise DlossError(f"Your tagger gave the span {start} to {end} in a text of {length} characters.")
-        return Mention(*self.find_concept(concept, organ), int(start), int(end), status)
+        return Mention(*self.find_concept(concept, organ), int(start), int(end), status, implied)
 
 
 def as_vocabulary(concepts: "str | Path | ConceptVocabulary") -> ConceptVocabulary:

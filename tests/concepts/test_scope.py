@@ -138,6 +138,7 @@ FORMS = [
     ("No evidence of:\n- pneumothorax\n- edema", "-pneumothorax, -edema"),
 ]
 SECTIONS = [
+    ("Indication: fall. Chest pain: pneumothorax. Findings: edema.", "?pneumothorax, +edema"),
     ("INDICATION: Pneumonia. No edema. FINDINGS: Effusion.", "?pneumonia, -edema, +pleural effusion"),
     ("Clinical history:\nCough. Known emphysema.\n\nThere is edema.", "?emphysema, +edema"),
     ("HISTORY\nPneumonia\nFINDINGS\nEdema", "?pneumonia, +edema"),
