@@ -11,7 +11,7 @@ from dloss_hf.loss.target_batch import IGNORE_INDEX
 
 
 def require_logits(logits: Any) -> Tensor:
-    if not torch.is_tensor(logits) or logits.ndim != 3:
+    if not torch.is_tensor(logits) or logits.ndim < 2:
         raise DlossError(
             "The model returned no logits, and Diagnostic Loss cannot be computed without them. With Liger, "
             "set liger_kernel_config={'fused_linear_cross_entropy': False}. With Unsloth, set the "
@@ -20,11 +20,13 @@ def require_logits(logits: Any) -> Tensor:
     return logits
 
 
-def same_length_columns(logits: Tensor, labels: Tensor, scored: ScoredPositions, shifted: bool) -> Tensor:
-    """[N]: the column of `logits` [B, T, V] that predicts each scored position of `labels` [B, T]."""
-    if logits.shape[:2] != labels.shape:
-        raise _mismatch(logits, labels, "and nothing says where the difference lies")
-    return scored.columns - int(shifted)
+def require_finite(values: Tensor) -> None:
+    if not values.isfinite().all():
+        raise DlossError(
+            "The model's logits hold NaN or infinity, so the loss is not finite. Many models overflow in "
+            "float16: load the model in bfloat16 and set bf16=True, or use float32. If it is in one of those "
+            "already, lower the learning rate and check the images for NaN."
+        )
 
 
 def next_token_labels(labels: Tensor) -> Tensor:
@@ -32,16 +34,35 @@ def next_token_labels(labels: Tensor) -> Tensor:
     return torch.nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORE_INDEX)
 
 
-def matched_columns(logits: Tensor, predicted: Tensor, labels: Tensor, scored: ScoredPositions) -> Tensor:
-    """[N]: columns of `logits` [B, L, V] for a model that inserts positions, such as image tokens.
+def aligned_logits(
+    logits: Any, predicted: Tensor | None, labels: Tensor, scored: ScoredPositions, shifted: bool
+) -> tuple[Tensor, Tensor]:
+    """The logits as [B, L, V], and [N]: the column that predicts each scored position of `labels` [B, T].
 
-    `predicted` [B, L] is the model's own account of the label that each column predicts. Its labels are
-    ours in the same order, and a grounding position keeps its distance from the label that follows it.
+    `predicted` [B, L] is the model's own account of the label that each column predicts. Without it, the
+    logits must be as long as the labels.
     """
-    predicted = predicted.to(labels.device)
+    logits = require_logits(logits)
+    if predicted is not None:
+        if logits.numel() != predicted.numel() * logits.shape[-1]:
+            raise _mismatch(logits, predicted, "and nothing says where the difference lies")
+        logits = logits.reshape(*predicted.shape, -1)
+        return logits, _matched_columns(logits, predicted.to(labels.device), labels, scored)
+    if logits.shape[:-1] != labels.shape:
+        raise _mismatch(logits, labels, "and nothing says where the difference lies")
+    return logits, scored.columns - int(shifted)
+
+
+def _matched_columns(logits: Tensor, predicted: Tensor, labels: Tensor, scored: ScoredPositions) -> Tensor:
+    """The model's labels are ours in the same order, whatever it inserted between them.
+
+    A grounding position keeps its distance from the label that follows it.
+    """
     rows, columns = (predicted != IGNORE_INDEX).nonzero(as_tuple=True)
     ours = scored.is_label
-    if not (torch.equal(rows, scored.rows[ours]) and torch.equal(predicted[rows, columns], scored.labels[ours])):
+    if not (
+        torch.equal(rows, scored.rows[ours]) and torch.equal(predicted[rows, columns], scored.labels[ours])
+    ):
         raise _mismatch(logits, labels, "and the model cut or changed labels inside forward")
     following = ours.cumsum(0) - ours.long()
     return columns[following] - (scored.columns[ours][following] - scored.columns)

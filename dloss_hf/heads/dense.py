@@ -56,7 +56,9 @@ class _LogProbabilities(torch.autograd.Function):
         return grad_logits, None, None, None, None
 
 
-def dense_scores(logits: Tensor, columns: Tensor, scored: ScoredPositions, statistics: bool = False) -> Scores:
+def dense_scores(
+    logits: Tensor, columns: Tensor, scored: ScoredPositions, statistics: bool = False
+) -> Scores:
     """`logits` is [B, L, V]. `columns` [N] says which of the L predicts each scored position."""
     scored = scored.to(logits.device)
     logp, mean_logp, entropy, is_top = _LogProbabilities.apply(

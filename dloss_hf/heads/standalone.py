@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from dloss_hf.files.errors import DlossError
-from dloss_hf.heads.alignment import require_logits, same_length_columns
+from dloss_hf.heads.alignment import aligned_logits, require_logits
 from dloss_hf.heads.dense import dense_scores
 from dloss_hf.loss.config import DiagnosticLossConfig
 from dloss_hf.loss.objective import term_sums, weigh_terms
@@ -47,6 +47,8 @@ def diagnostic_loss(
     batch = cast(TargetBatch, {name: tensor.to(device) for name, tensor in targets.items()})
     labels = predicted_labels(labels.to(device), shift)
     scored = find_scored_positions(labels, batch)
-    scores = dense_scores(logits, same_length_columns(logits, labels, scored, shift), scored)
+    scores = dense_scores(*aligned_logits(logits, None, labels, scored, shift), scored)
     examples = batch["examples"].sum() if num_examples is None else torch.as_tensor(num_examples).to(device)
-    return weigh_terms(term_sums(scores, scored, batch, config), config) / torch.where(examples > 0, examples, 1)
+    return weigh_terms(term_sums(scores, scored, batch, config), config) / torch.where(
+        examples > 0, examples, 1
+    )

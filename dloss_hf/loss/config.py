@@ -51,7 +51,11 @@ class DiagnosticLossConfig:
     )
     mass_floor: float = _setting(0.0, "Lower clamp on a concept's mass. There is no gradient below it.")
     head: str = _setting(
-        "auto", "'fused' never builds the logits; 'auto' uses it wherever it is exact.", "auto", "fused", "dense"
+        "auto",
+        "'fused' never builds the logits; 'auto' uses it wherever it is exact.",
+        "auto",
+        "fused",
+        "dense",
     )
 
     def __post_init__(self) -> None:

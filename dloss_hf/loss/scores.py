@@ -1,6 +1,7 @@
 """What the loss asks of a head, and what it gets back."""
 
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,8 +24,7 @@ class ScoredPositions:
     label_count: int
 
     def to(self, device: torch.device) -> "ScoredPositions":
-        values = {field.name: getattr(self, field.name) for field in fields(self)}
-        return replace(self, **{name: v.to(device) for name, v in values.items() if torch.is_tensor(v)})
+        return replace(self, **_moved(self, device))
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,13 @@ class Scores:
     mean_logp: Tensor | None = None  # [N]: the mean over the vocabulary, for label smoothing
     entropy: Tensor | None = None  # [N], without gradient
     is_top: Tensor | None = None  # [N] bool: the label is the likeliest token
+
+    def to(self, device: torch.device) -> "Scores":
+        return replace(self, **_moved(self, device))
+
+
+def _moved(record: ScoredPositions | Scores, device: torch.device) -> dict[str, Any]:
+    return {name: value.to(device) for name, value in vars(record).items() if torch.is_tensor(value)}
 
 
 def predicted_labels(labels: Tensor, shifted: bool) -> Tensor:

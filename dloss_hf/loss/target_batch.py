@@ -31,3 +31,4 @@ class TargetBatch(TypedDict):
     label_weight: Tensor  # [B, T]: each label's weight in cross-entropy
     examples: Tensor  # [B] long: reports with any target
     reports: Tensor  # [B] long: reports with or without one
+    unanswered: Tensor  # [B] long: those of `reports` that hold no answer, as after truncation

@@ -19,10 +19,11 @@ _FUNCTION_WORDS = frozenset(
     is it its may me my no non nor not of off on onto or other our out over per she so than that the their
     there these this to under up upon us was we were where which with within without""".split()  # noqa: SIM905
 )
+_BARE_PREFIXES = frozenset({"de", "re", "un"})
+_VAGUE_WORDS = frozenset({"appearance", "area", "change", "changes", "disease", "process", "sign", "status"})
 _MODIFIERS = frozenset(
-    """abnormal acute appearance area bilateral change changes chronic decreased diffuse disease focal high
-    increased large left lesion limits low lower mild moderate multiple old poor post prior process right
-    severe sign size small status upper wall well""".split()  # noqa: SIM905
+    """abnormal acute bilateral chronic decreased diffuse focal high increased large left lesion limits low
+    lower mild moderate multiple old poor post prior right severe size small upper wall well""".split()  # noqa: SIM905
 )
 
 
@@ -55,32 +56,41 @@ def distinctive_ids(text: TokenText, vocabulary: ConceptVocabulary) -> dict[Conc
             others = users[folded] - {concept}
             has_neighbour = any(organ == concept[0] for organ, _ in others)
             is_modifier = folded in _MODIFIERS or len(word) < 2 or word.isdigit()
-            return folded in _FUNCTION_WORDS, folded in organ_words, has_neighbour, is_modifier, len(others)
+            tier = (folded in _FUNCTION_WORDS, folded in _VAGUE_WORDS, folded in organ_words)
+            return *tier, has_neighbour, is_modifier, len(others)
 
         return min(reversed(words), key=rank)
 
-    def telling_piece(ids: list[int], concept: Concept) -> list[int]:
-        def rank(index: int) -> tuple[bool, bool]:
-            rivals = words_that_start[tuple(ids[: index + 1])]
-            is_shared = any(concept not in users[word] for word in rivals)
-            return len(text.piece(ids[index]).strip()) < 2, is_shared
+    taken_by: dict[int, str] = {}
+
+    def telling_piece(word: str, ids: list[int], concept: Concept) -> int | None:
+        def rank(index: int) -> tuple[bool, ...]:
+            is_taken = concept not in users[taken_by.get(ids[index], word)]
+            is_shared = any(
+                concept not in users[rival] for rival in words_that_start[tuple(ids[: index + 1])]
+            )
+            piece = text.piece(ids[index]).strip().lower()
+            return len(piece) < 2 or piece in _BARE_PREFIXES, is_taken, is_shared
 
         usable = [
             index
             for index, token in enumerate(ids)
             if token not in text.special_ids and text.piece(token).strip().lower() not in _FUNCTION_WORDS
         ]
-        return [ids[min(usable, key=rank)]] if usable else []
+        return ids[min(usable, key=rank)] if usable else None
 
-    return {
-        concept: {
-            token
-            for words in _shortest(listed)
-            for ids in encodings[telling_word(words, concept)]
-            for token in telling_piece(ids, concept)
-        }
-        for concept, listed in phrases.items()
-    }
+    # Every concept's first phrase chooses before any second one, so a rare synonym never takes its piece.
+    turns = [
+        (place, words, c) for c, listed in phrases.items() for place, words in enumerate(_shortest(listed))
+    ]
+    chosen: dict[Concept, set[int]] = {concept: set() for concept in phrases}
+    for _, words, concept in sorted(turns, key=lambda turn: turn[0]):
+        word = telling_word(words, concept)
+        for ids in encodings[word]:
+            if (token := telling_piece(word.lower(), ids, concept)) is not None:
+                chosen[concept].add(token)
+                taken_by.setdefault(token, word.lower())
+    return chosen
 
 
 def _spellings(word: str) -> list[str]:

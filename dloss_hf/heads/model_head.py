@@ -1,0 +1,155 @@
+"""One forward pass of any model, giving the log-probabilities at the scored positions."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dloss_hf.files.errors import DlossError
+from dloss_hf.heads.alignment import aligned_logits
+from dloss_hf.heads.dense import dense_scores
+from dloss_hf.heads.fused import fused_scores
+from dloss_hf.heads.interception import Interceptor, LossCall, output_field
+from dloss_hf.heads.output_layer import pretrained_models
+from dloss_hf.heads.probe import Fusion, Plan, Probe, without_labels
+from dloss_hf.loss.objective import cross_entropy_sum
+from dloss_hf.loss.scores import ScoredPositions, Scores, find_scored_positions, predicted_labels
+from dloss_hf.loss.target_batch import TargetBatch
+
+
+@dataclass(frozen=True)
+class Forward:
+    scored: ScoredPositions
+    scores: Scores
+    outputs: Any
+    extra_loss: Tensor  # whatever the model adds to its mean cross-entropy
+
+
+class _Pass:
+    """What the stand-ins see and compute during one forward pass."""
+
+    def __init__(self, plan: Plan, labels: Tensor, targets: TargetBatch, statistics: bool) -> None:
+        self.plan, self.statistics = plan, statistics
+        self.labels = predicted_labels(labels, plan.shifted)
+        self.scored = find_scored_positions(self.labels, targets)
+        self.scores: Scores | None = None
+        self.call: LossCall | None = None
+
+    def project(self, fusion: Fusion, hidden: Tensor) -> Tensor:
+        layer = fusion.layer
+        if self.scores is not None or hidden.shape[:-1] != self.labels.shape:
+            return nn.Linear.forward(layer, hidden)
+        scored = self.scored.to(hidden.device)
+        states = hidden[scored.rows, scored.columns - int(self.plan.shifted)]
+        scores = fused_scores(states, layer.weight, layer.bias, scored, fusion.transform, self.statistics)
+        self.scores = scores.to(self.labels.device)
+        # Empty, but in the graph: DDP and FSDP find the layer's gradient by following its output.
+        return scores.label_logp.sum().expand(len(hidden), 0, layer.out_features)
+
+    def watch_loss(self, call: LossCall) -> Tensor:
+        self.call = self.call or call
+        return call.run()
+
+    def replace_loss(self, call: LossCall) -> Tensor:
+        if self.call is not None:
+            return call.run()
+        self.call = call
+        link = 0.0 if self.scores is None else call.logits.sum().to(self.labels.device)
+        return (self.mean_cross_entropy(self.finish(None)) + link).to(call.logits.device)
+
+    def finish(self, logits: Any) -> Scores:
+        if self.scores is None:
+            predicted = None
+            if self.call is not None:
+                logits = self.call.logits
+                if not (self.plan.keeps_labels and logits.shape[:-1] == self.labels.shape):
+                    predicted = self.call.predicted(len(self.labels))
+            logits, columns = aligned_logits(logits, predicted, self.labels, self.scored, self.plan.shifted)
+            self.scores = dense_scores(logits, columns, self.scored, self.statistics).to(self.labels.device)
+        return self.scores
+
+    def mean_cross_entropy(self, scores: Scores) -> Tensor:
+        return cross_entropy_sum(scores, self.scored) / max(self.scored.label_count, 1)
+
+
+class ModelHead:
+    """Scores a model by the fused head where the first batch shows it to be exact, else from its logits."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+        self.plan: Plan | None = None
+        self._interceptor = Interceptor(model)
+        outermost = pretrained_models(model)[:1]
+        self._arguments = {
+            name for inner in outermost for name in inspect.signature(inner.forward).parameters
+        }
+
+    def probe(self, inputs: Mapping[str, Any], targets: TargetBatch) -> Probe:
+        return Probe(self.model, self._interceptor, self._model_inputs(inputs), targets)
+
+    def run(
+        self,
+        wrapped: nn.Module,
+        inputs: Mapping[str, Any],
+        targets: TargetBatch,
+        *,
+        needs_logits: bool,
+        statistics: bool,
+    ) -> Forward:
+        """`wrapped` is the model as Accelerate prepared it. It is as it was afterwards, even after an error."""
+        assert self.plan is not None
+        current = _Pass(self.plan, inputs["labels"], targets, statistics)
+        inputs = self._model_inputs(inputs)
+        fusion = None if needs_logits else self.plan.fusion
+        with ExitStack() as stack:
+            on_loss = current.replace_loss if self.plan.replaces_loss else current.watch_loss
+            stack.enter_context(self._interceptor.losses(on_loss))
+            if fusion:
+                inputs = without_labels(self.model, inputs) if fusion.withholds_labels else inputs
+                stack.enter_context(
+                    self._interceptor.projection(fusion.layer, lambda h: current.project(fusion, h))
+                )
+            outputs = wrapped(**inputs)
+        logits = output_field(outputs, "logits", has_loss="labels" in inputs)
+        scores, device = current.finish(logits), current.labels.device
+        if "labels" not in inputs:
+            return Forward(current.scored, scores, outputs, logits[:, :0].sum().to(device))
+        extra = output_field(outputs, "loss").to(device).reshape(()) - current.mean_cross_entropy(scores)
+        # A model's own mean over no labels is NaN.
+        return Forward(
+            current.scored, scores, outputs, extra if current.scored.label_count else extra.nan_to_num()
+        )
+
+    def watch(
+        self, wrapped: nn.Module, labels: Tensor, targets: TargetBatch, compute: Callable[[], Any]
+    ) -> tuple[Any, Forward]:
+        """The result of `compute`, a user's own loss, and the scores of the first forward pass that it makes."""
+        assert self.plan is not None
+        current = _Pass(self.plan, labels, targets, statistics=False)
+        seen: list[Any] = []
+        with ExitStack() as stack:
+            stack.enter_context(self._interceptor.losses(current.watch_loss))
+            stack.enter_context(wrapped.register_forward_hook(lambda _, __, outputs: seen.append(outputs)))
+            result = compute()
+        if not seen:
+            raise DlossError(
+                "Your compute_loss never called the model that it was given, so Diagnostic Loss has no logits. "
+                "Call model(**inputs) there, or add diagnostic_loss to your loss yourself (docs/setups.md)."
+            )
+        first = seen[0]
+        has_loss = isinstance(first, tuple | list) and torch.is_tensor(first[0]) and first[0].ndim < 3
+        scores = current.finish(output_field(first, "logits", has_loss))
+        return result, Forward(current.scored, scores, first, scores.label_logp.new_zeros(()))
+
+    def _model_inputs(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        # Without num_items_in_batch, every model returns a mean over its own labels.
+        inputs = {k: v for k, v in inputs.items() if k not in ("num_items_in_batch", "skip_logits")}
+        if "skip_logits" in self._arguments:
+            inputs["skip_logits"] = False  # Liger would otherwise bypass the output layer.
+        if "use_cache" in self._arguments and "position_ids" in inputs:
+            inputs["use_cache"] = False  # With a cache, packed examples attend to each other.
+        return inputs

@@ -1,0 +1,270 @@
+"""Learning from the first batch how a model aligns its logits, and whether the fused head equals them."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+from torch.overrides import TorchFunctionMode
+
+from dloss_hf.files.errors import DlossError
+from dloss_hf.heads.alignment import aligned_logits, next_token_labels, require_finite
+from dloss_hf.heads.dense import dense_scores
+from dloss_hf.heads.fused import LogitTransform, fused_scores
+from dloss_hf.heads.interception import Interceptor, LossCall, output_field
+from dloss_hf.heads.output_layer import (
+    NotFusable,
+    custom_forward,
+    plain_projection,
+    possible_transforms,
+    pretrained_models,
+)
+from dloss_hf.loss.objective import cross_entropy_sum
+from dloss_hf.loss.scores import ScoredPositions, find_scored_positions, predicted_labels
+from dloss_hf.loss.target_batch import IGNORE_INDEX, TargetBatch
+
+_SAMPLED_POSITIONS = 8
+
+
+@dataclass(frozen=True)
+class Fusion:
+    layer: nn.Linear
+    transform: LogitTransform
+    withholds_labels: bool  # the model's cross-entropy is inline, and would fail without logits
+
+
+@dataclass(frozen=True)
+class Plan:
+    shifted: bool  # nothing predicts the first label
+    replaces_loss: bool = False  # the model's loss function is plain cross-entropy, so ours can stand in
+    keeps_labels: bool = False  # logits as long as the labels are known to be aligned with them
+    fusion: Fusion | None = None
+    why_dense: str = ""
+
+
+class Probe:
+    """A few passes without gradients, which leave the model and the random state as they were."""
+
+    def __init__(
+        self, model: nn.Module, interceptor: Interceptor, inputs: Mapping[str, Any], targets: TargetBatch
+    ) -> None:
+        self._model, self._interceptor, self._targets = model, interceptor, targets
+        self._labels = _telling_labels(inputs)
+        self._inputs = {**inputs, "labels": self._labels}
+        self._custom = custom_forward(model)
+
+    def plan(self, why_dense: str = "", trusts_custom_code: bool = False) -> Plan:
+        """`why_dense` is a reason, if the caller has one, not to try the fused head."""
+        with _undisturbed(self._model, self._labels.device):
+            if self._custom and not (why_dense or trusts_custom_code):
+                why_dense = f"{self._custom} has a forward of its own, which may use the logits"
+            if why_dense:
+                return replace(self._dense_plan()[0], why_dense=why_dense)
+            try:
+                return Plan(True, True, True, self._fusion(self._inputs, shifted=True))
+            except NotFusable as reason:
+                why_dense = str(reason)
+            plan, has_extra_loss = self._dense_plan()
+            if not (plan.shifted or has_extra_loss or self._custom):
+                with suppress(NotFusable):
+                    inputs = without_labels(self._model, self._inputs)
+                    return replace(plan, fusion=self._fusion(inputs, shifted=False))
+            return replace(plan, why_dense=why_dense)
+
+    def _dense_plan(self) -> tuple[Plan, bool]:
+        """The alignment under which our cross-entropy equals the model's, and whether it adds a loss."""
+        calls: list[tuple[LossCall, Tensor]] = []
+
+        def record(call: LossCall) -> Tensor:
+            calls.append((call, call.run()))
+            return calls[-1][1]
+
+        with self._interceptor.losses(record), _CrossEntropySpy() as spy:
+            outputs = self._model(**self._inputs)
+        loss = output_field(outputs, "loss")
+        if not isinstance(loss, Tensor) or loss.numel() != 1:
+            raise DlossError(
+                "The model returned no loss when it was given labels. Have it return one, pass "
+                "compute_loss_func, or add diagnostic_loss to your own loop (docs/setups.md)."
+            )
+        call = calls[0][0] if calls else None
+        ours, failure = {}, None
+        for shifted in (True, False):
+            try:
+                ours[shifted] = self._cross_entropy(outputs, call, shifted)
+            except DlossError as error:
+                failure = failure or error
+        if failure and not ours:
+            raise failure
+        require_finite(torch.tensor(list(ours.values())))
+
+        # A loss that was not seen being computed may have been computed in half precision.
+        own, tolerance = (
+            ([*spy.values, float(loss)], 1e-4) if spy.values else ([float(loss)], _rounding(loss))
+        )
+        shifted = min(ours, key=lambda key: min(abs(ours[key] - value) for value in own))
+        if not any(_close(ours[shifted], value, tolerance) for value in own):
+            raise DlossError(
+                f"Cross-entropy recomputed from the model's logits is {ours[shifted]:.4f}, but its own is "
+                f"{own[0]:.4f}, so its logits cannot be aligned with the labels. Have forward return the "
+                "logits that it scores, or compute its loss with self.loss_function (docs/setups.md)."
+            )
+        replaces = bool(
+            call and call.is_plain_cross_entropy and _close(ours[shifted], float(calls[0][1]), 1e-4)
+        )
+        keeps_labels = not self._custom and (call is None or self._keeps_labels(call, shifted))
+        return Plan(shifted, replaces, keeps_labels), not _close(ours[shifted], float(loss), _rounding(loss))
+
+    def _cross_entropy(self, outputs: Any, call: LossCall | None, shifted: bool) -> float:
+        labels = predicted_labels(self._labels, shifted)
+        scored = find_scored_positions(labels, self._targets)
+        logits = output_field(outputs, "logits") if call is None else call.logits
+        predicted = None if call is None else call.predicted(len(labels))
+        logits, columns = aligned_logits(logits, predicted, labels, scored, shifted)
+        _check_vocabulary(scored, logits.shape[-1])
+        return float(cross_entropy_sum(dense_scores(logits, columns, scored), scored)) / scored.label_count
+
+    def _keeps_labels(self, call: LossCall, shifted: bool) -> bool:
+        expected = next_token_labels(self._labels) if shifted else self._labels
+        return torch.equal(call.predicted(len(expected)).to(expected.device), expected)
+
+    def _fusion(self, inputs: Mapping[str, Any], shifted: bool) -> Fusion:
+        """Runs the model with an output layer that projects a few positions, and a ramp of large logits."""
+        layer = plain_projection(self._model)
+        scored = find_scored_positions(predicted_labels(self._labels, shifted), self._targets)
+        _check_vocabulary(scored, layer.out_features)
+        sample = _first_labels(scored)
+        given: list[Tensor] = []
+        ours: list[tuple[LogitTransform, Tensor]] = []
+        calls: list[LossCall] = []
+
+        def project(hidden: Tensor) -> Tensor:
+            if given or hidden.shape[:-1] != self._labels.shape:
+                raise NotFusable("the model changes the length of its input")
+            states = hidden[sample.rows.to(hidden.device), sample.columns.to(hidden.device) - int(shifted)]
+            for transform in possible_transforms(self._model):
+                scores = fused_scores(states, layer.weight, layer.bias, sample, transform)
+                ours.append((transform, scores.label_logp))
+            # Fresh logits are too small to reveal a soft cap.
+            ramp = torch.arange(layer.out_features, device=hidden.device) % 193 - 96.0
+            given.append(torch.cat([nn.Linear.forward(layer, states).float(), ramp[None]])[None])
+            return given[0].clone()
+
+        def record(call: LossCall) -> Tensor:
+            calls.append(call)
+            return torch.ones((), device=self._labels.device)
+
+        try:
+            with self._interceptor.losses(record), self._interceptor.projection(layer, project):
+                outputs = self._model(**inputs)
+        except (RuntimeError, ValueError, IndexError) as error:  # If it is no fault of ours, it comes again.
+            raise NotFusable("the model computes its loss from the logits by itself") from error
+        if not given:
+            raise NotFusable("the model does not call its output layer")
+        if "labels" in inputs:
+            if (
+                len(calls) != 1
+                or not calls[0].is_plain_cross_entropy
+                or not self._keeps_labels(calls[0], True)
+            ):
+                raise NotFusable("the model's loss is not plain cross-entropy on the labels")
+            if float(output_field(outputs, "loss")) != 1:
+                raise NotFusable("the model adds a loss of its own")
+        own = calls[0].logits if calls else output_field(outputs, "logits", has_loss=False)
+        return Fusion(layer, _matching_transform(given[0], own, ours, sample), "labels" not in inputs)
+
+
+def without_labels(model: nn.Module, inputs: Mapping[str, Any]) -> dict[str, Any]:
+    """An encoder-decoder's inputs, with the decoder's input ids in place of the labels."""
+    rest = {name: value for name, value in inputs.items() if name != "labels"}
+    if rest.get("decoder_input_ids") is None:
+        for inner in pretrained_models(model):
+            if hasattr(inner, "prepare_decoder_input_ids_from_labels"):
+                return {
+                    **rest,
+                    "decoder_input_ids": inner.prepare_decoder_input_ids_from_labels(inputs["labels"]),
+                }
+        raise NotFusable("the model needs its labels")
+    return rest
+
+
+def _matching_transform(
+    given: Tensor, own: Any, ours: list[tuple[LogitTransform, Tensor]], sample: ScoredPositions
+) -> LogitTransform:
+    """`given` [1, n + 1, V] left the output layer, and the model made `own` of it."""
+    if isinstance(own, Tensor) and own.shape == given.shape:
+        own = own[0].float().to(given.device)
+        require_finite(own)
+        own_logp = -cross_entropy(own[:-1], sample.labels.to(own.device), reduction="none")
+        for transform, logp in ours:
+            expected = given[0].clone()
+            transform.apply_(expected)
+            if not torch.allclose(expected, own, rtol=1e-5, atol=1e-5):
+                continue
+            # The matrix product may round differently when it is taken in slices, in half precision.
+            if torch.allclose(logp, own_logp, rtol=0, atol=0.02 * max(1.0, float(own[:-1].abs().max()))):
+                return transform
+    raise NotFusable("the model changes its logits in a way that its config does not describe")
+
+
+def _first_labels(scored: ScoredPositions) -> ScoredPositions:
+    kept = scored.is_label.nonzero()[:_SAMPLED_POSITIONS, 0]
+    return replace(scored, **{name: getattr(scored, name)[kept] for name in ("rows", "columns", "labels")})
+
+
+def _telling_labels(inputs: Mapping[str, Any]) -> Tensor:
+    """The labels, with one in the first column and one after it, so that a shift shows."""
+    labels = inputs["labels"].clone()
+    labels[:, 0].clamp_(min=0)
+    if (labels[:, 1:] == IGNORE_INDEX).all():
+        mask = inputs.get("attention_mask")
+        has_mask = isinstance(mask, Tensor) and mask.shape == labels.shape and mask[0].any()
+        labels[0, int(mask[0].nonzero()[-1]) if has_mask and mask is not None else -1] = 0
+    return labels
+
+
+def _check_vocabulary(scored: ScoredPositions, size: int) -> None:
+    if (highest := int(torch.cat([scored.table, scored.labels]).max())) >= size:
+        raise DlossError(
+            f"The tokenizer uses the id {highest}, but the model predicts only {size} ids. Pass the model's "
+            "own tokenizer as processing_class, or call model.resize_token_embeddings(len(tokenizer))."
+        )
+
+
+def _rounding(loss: Tensor) -> float:
+    return max(1e-4, 2 * torch.finfo(loss.dtype).eps)
+
+
+def _close(ours: float, own: float, tolerance: float) -> bool:
+    return abs(ours - own) <= tolerance * max(1.0, abs(own))
+
+
+class _CrossEntropySpy(TorchFunctionMode):
+    """Notes the plain cross-entropy of whatever a model scores, even if it then adds other losses to it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.values: list[float] = []
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func is cross_entropy and len(args) >= 2 and not args[1].is_floating_point():
+            ignored = (kwargs or {}).get("ignore_index", IGNORE_INDEX)
+            self.values.append(float(func(args[0].float(), args[1], ignore_index=ignored)))
+        return func(*args, **(kwargs or {}))
+
+
+@contextmanager
+def _undisturbed(model: nn.Module, device: torch.device) -> Iterator[None]:
+    modes = [(module, module.training) for module in model.modules()]
+    try:
+        model.eval()
+        with torch.no_grad(), torch.random.fork_rng([device] if device.type == "cuda" else []):
+            yield
+    finally:
+        for module, mode in modes:
+            module.training = mode

@@ -1,0 +1,132 @@
+"""Reading a collated batch as examples, answers, and what each answer teaches."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+
+from dloss_hf.concepts.vocabulary import ConceptVocabulary
+from dloss_hf.files.errors import DlossError
+from dloss_hf.loss.config import DiagnosticLossConfig
+from dloss_hf.loss.target_batch import IGNORE_INDEX
+from dloss_hf.targets.answers import Answer, AnswerFinder
+from dloss_hf.targets.report_targets import ReportTargets, report_targets
+from dloss_hf.targets.row_columns import RowColumns, read_row_columns
+from dloss_hf.targets.token_text import TokenText, require_tokenizer
+
+_IMAGE_KEY = re.compile("pixel|image|video|feature|volume")
+_NO_IMAGE_KEY = re.compile("mask|weight|sizes|grid")
+_ALIGNED_SHARE = 0.9
+
+
+@dataclass(frozen=True)
+class Report:
+    """One unit of the loss. `answer` is None for an example that has none, as after truncation."""
+
+    row: int
+    answer: Answer | None
+    targets: ReportTargets
+    sample_weight: float = 1.0
+
+
+class BatchReader:
+    def __init__(self, processing: Any, vocabulary: ConceptVocabulary, config: DiagnosticLossConfig) -> None:
+        self._vocabulary = vocabulary
+        self._rules = config.target_rules
+        self._finder = AnswerFinder(
+            processing, TokenText(require_tokenizer(processing)), config.response_template
+        )
+
+    def read(self, batch: Mapping[str, Any], labels: np.ndarray, rows: Sequence[Any]) -> list[Report]:
+        """`labels` is [B, T], and `rows` are the data set's rows that `batch` was made of."""
+        labelled = labels != IGNORE_INDEX
+        inputs = _same_shape(batch.get("input_ids"), labels)
+        # An encoder-decoder's input ids and attention mask describe another text than its labels.
+        is_aligned = (
+            inputs is not None and (inputs == labels)[labelled].sum() >= _ALIGNED_SHARE * labelled.sum()
+        )
+        ids = np.where(labelled, labels, inputs if inputs is not None and is_aligned else IGNORE_INDEX)
+        attended = _same_shape(batch.get("attention_mask"), labels) if is_aligned else None
+        is_image = np.isin(ids, self._finder.image_ids) | ((ids < 0) & (ids != IGNORE_INDEX))
+        has_unmarked_image = _holds_image(batch) and not is_image.any()
+
+        examples = list(_examples(batch, labels, attended))
+        reports = []
+        for (row, span), columns in zip(examples, self._columns(rows, examples, len(labels)), strict=True):
+            images = None if has_unmarked_image else is_image[row, span]
+            answers = self._finder.find(ids[row, span], labelled[row, span], images, span.start)
+            if len(answers) > 1 and (columns.supported is not None or columns.unsupported is not None):
+                answers = [_merged(answers)]
+            for answer in answers:
+                targets = report_targets(answer.text, columns, self._vocabulary, self._rules)
+                reports.append(Report(row, answer, targets, columns.sample_weight))
+            if not answers:
+                reports.append(Report(row, None, ReportTargets()))
+        return reports
+
+    def _columns(
+        self, rows: Sequence[Any], examples: list[tuple[int, slice]], height: int
+    ) -> list[RowColumns]:
+        columns = [read_row_columns(row, self._vocabulary) for row in rows]
+        if len(columns) == len(examples):
+            return columns
+        if all(own == RowColumns() for own in columns):
+            return [RowColumns()] * len(examples)
+        raise DlossError(
+            f"The collator turned {len(columns)} rows into {len(examples)} examples in {height} sequences, so "
+            "the columns organ, supported, unsupported and sample_weight cannot be matched with them. Keep "
+            "one example for each row, or remove those columns and let the reports be tagged."
+        )
+
+
+def _same_shape(value: Any, labels: np.ndarray) -> np.ndarray | None:
+    if not isinstance(value, torch.Tensor | np.ndarray) or tuple(value.shape) != labels.shape:
+        return None
+    return torch.as_tensor(value).cpu().long().numpy()
+
+
+def _holds_image(batch: Mapping[str, Any]) -> bool:
+    return any(
+        value is not None
+        and not _NO_IMAGE_KEY.search(key)
+        and (
+            _IMAGE_KEY.search(key)
+            or (torch.is_tensor(value) and value.is_floating_point() and value.ndim > 1)
+        )
+        for key, value in batch.items()
+    )
+
+
+def _examples(
+    batch: Mapping[str, Any], labels: np.ndarray, attended: np.ndarray | None
+) -> Iterator[tuple[int, slice]]:
+    """Each example's row and columns. In a packed row, one starts wherever the position ids restart."""
+    positions = batch.get("position_ids")
+    if torch.is_tensor(positions) and positions.ndim == 3 and len(positions) == 4:
+        positions = positions[0]  # Qwen-VL puts the text's positions before the three of its images.
+    positions = _same_shape(positions, labels)
+    for row in range(len(labels)):
+        kept = np.flatnonzero(attended[row]) if attended is not None else np.arange(labels.shape[1])
+        first, end = (int(kept[0]), int(kept[-1]) + 1) if len(kept) else (0, 0)
+        restarts = (
+            [] if positions is None else np.flatnonzero(np.diff(positions[row, first:end]) <= 0) + first + 1
+        )
+        spans = [slice(int(start), int(stop)) for start, stop in pairwise([first, *restarts, end])]
+        # Padding with position 0 looks like a run of examples of one token.
+        for span in [span for span in spans if span.stop - span.start > 1] or spans[:1]:
+            yield row, span
+
+
+def _merged(answers: Sequence[Answer]) -> Answer:
+    """A row's own labels speak for all of its answers together."""
+    offsets = np.cumsum([0, *(len(answer.text) + 2 for answer in answers[:-1])])
+    return replace(
+        answers[0],
+        text="\n\n".join(answer.text for answer in answers),
+        positions=np.concatenate([answer.positions for answer in answers]),
+        ends=np.concatenate([answer.ends + at for answer, at in zip(answers, offsets, strict=True)]),
+    )

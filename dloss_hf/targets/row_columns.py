@@ -1,0 +1,89 @@
+"""The optional columns of a row, which override what the tagger reads."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from dloss_hf.concepts.mention import NORMAL
+from dloss_hf.concepts.vocabulary import ConceptVocabulary
+from dloss_hf.files.errors import DlossError
+from dloss_hf.targets.sample_labels import WeightedConcepts
+
+LOSS_COLUMNS = ("supported", "unsupported", "supported_weights", "unsupported_weights", "sample_weight")
+ROW_COLUMNS = ("organ", *LOSS_COLUMNS)
+
+
+@dataclass(frozen=True)
+class RowColumns:
+    """None stands for a column that is missing or blank."""
+
+    organ: str | None = None
+    supported: WeightedConcepts | None = None
+    unsupported: WeightedConcepts | None = None
+    sample_weight: float = 1.0
+
+
+def read_row_columns(row: Any, vocabulary: ConceptVocabulary) -> RowColumns:
+    if not isinstance(row, Mapping):
+        return RowColumns()
+    cells = {name: _plain(row[name]) for name in ROW_COLUMNS if name in row}
+    organ = vocabulary.find_organ(cells["organ"]) if cells.get("organ") else None
+    supported, unsupported = (_side(cells, side, organ, vocabulary) for side in ("supported", "unsupported"))
+    if both := sorted(set(supported or ()) & set(unsupported or ())):
+        raise DlossError(f"A row lists {'/'.join(both[0])!r} as both supported and unsupported. Keep one.")
+    weight = cells.get("sample_weight")
+    return RowColumns(
+        organ, supported, unsupported, 1.0 if weight is None else _weight(weight, "sample_weight")
+    )
+
+
+def without_loss_columns(row: Any) -> Any:
+    """The row as the wrapped collator should see it. One that builds prompts may want `organ`."""
+    if not isinstance(row, Mapping):
+        return row
+    hidden = ROW_COLUMNS if "input_ids" in row or "labels" in row else LOSS_COLUMNS
+    if not any(name in row for name in hidden):
+        return row
+    return {name: value for name, value in row.items() if name not in hidden}
+
+
+def _plain(cell: Any) -> Any:
+    cell = cell.tolist() if hasattr(cell, "tolist") else cell
+    return None if isinstance(cell, float) and math.isnan(cell) else cell
+
+
+def _side(
+    cells: Mapping[str, Any], side: str, organ: str | None, vocabulary: ConceptVocabulary
+) -> WeightedConcepts | None:
+    names, weights = cells.get(side), cells.get(f"{side}_weights")
+    if names is None:
+        return None
+    if isinstance(names, str):
+        names = [names] if names.strip() else []
+    if not isinstance(names, list | tuple | set):
+        raise DlossError(
+            f"The column {side!r} must hold a list of concept names, not a {type(names).__name__}."
+        )
+    if weights is None:
+        weights = [1.0] * len(names)
+    if not isinstance(weights, list | tuple) or len(weights) != len(names):
+        raise DlossError(f"The column '{side}_weights' must hold one number for each name in {side!r}.")
+    concepts = {}
+    for name, weight in zip(names, weights, strict=True):
+        if organ is None and str(name).strip().lower() == NORMAL:
+            found = [(owner, NORMAL) for owner, own in vocabulary.organs.items() if NORMAL in own]
+        else:
+            found = [vocabulary.find_concept(name, organ)]
+        concepts.update(dict.fromkeys(found, _weight(weight, f"{side}_weights")))
+    return concepts
+
+
+def _weight(value: Any, column: str) -> float:
+    try:
+        weight = float(value)
+    except (TypeError, ValueError):
+        weight = math.nan
+    if not 0 <= weight < math.inf:
+        raise DlossError(f"The column {column!r} must hold finite numbers, 0 or more, not {value!r}.")
+    return weight

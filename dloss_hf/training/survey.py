@@ -1,0 +1,148 @@
+"""A look at a sample of the data before the first step. No report text leaves this module."""
+
+import random
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import islice
+from statistics import median_low
+from typing import Any
+
+import numpy as np
+import torch
+
+from dloss_hf.files.errors import DlossError
+from dloss_hf.loss.target_batch import TARGETS_KEY
+from dloss_hf.targets.answers import Answer
+from dloss_hf.targets.batch_reader import Report
+from dloss_hf.targets.collator import DiagnosticDataCollator
+from dloss_hf.targets.token_text import TokenText, require_tokenizer
+
+NO_ANSWER_FIX = (
+    "Either the row was truncated before its report (raise the maximum length), all its labels are -100, or "
+    "response_template does not occur in it."
+)
+_USUAL_SAMPLE, _LARGEST_SAMPLE = 32, 512
+_ROUND_TRIP_SHARE = 0.8
+
+
+def sample_rows(dataset: Any) -> Iterator[Any] | None:
+    """None for a stream that may be readable only once."""
+    if not isinstance(dataset, torch.utils.data.IterableDataset) and hasattr(dataset, "__len__"):
+        chosen = random.Random(0).sample(range(len(dataset)), min(len(dataset), _LARGEST_SAMPLE))
+        return (dataset[index] for index in chosen)
+    if any(kind.__module__.startswith("datasets.") for kind in type(dataset).__mro__):
+        return islice(dataset, _LARGEST_SAMPLE)
+    return None
+
+
+class Survey:
+    def __init__(
+        self,
+        collator: DiagnosticDataCollator,
+        rows: Iterator[Any],
+        batch_size: int,
+        prune: Callable[[Any], Any],
+    ) -> None:
+        """`prune` removes the columns that the Trainer would."""
+        self._collator = collator
+        self._reports: list[Report] = []
+        self._with_target = 0
+        self._label_ids: list[list[int]] = []
+        with _random_state_kept():
+            while not (len(self._reports) >= _USUAL_SAMPLE and self._is_enough()):
+                if not (chosen := [prune(row) for row in islice(rows, batch_size)]):
+                    break
+                batch, reports = collator._collate(chosen, needs_labels=True)
+                self._reports += reports
+                self._with_target += int(batch[TARGETS_KEY]["examples"].sum())
+                self._label_ids += [
+                    batch["labels"][r.row, r.answer.positions].tolist() for r in reports if r.answer
+                ]
+
+    def _is_enough(self) -> bool:
+        return bool(self._with_target or (self._answers and not self._collator.config.needs_targets))
+
+    @property
+    def _answers(self) -> list[Answer]:
+        return [report.answer for report in self._reports if report.answer]
+
+    def fits_tokenizer(self) -> bool:
+        """Whether the labels survive decoding and encoding, as they do with the tokenizer that made them."""
+        text = TokenText(require_tokenizer(self._collator.processing_class))
+        kept = total = 0
+        for ids, answer in zip(self._label_ids, self._answers, strict=True):
+            again = {*text.encode(answer.text), *text.special_ids}
+            kept, total = kept + sum(token in again for token in ids), total + len(ids)
+        return kept >= _ROUND_TRIP_SHARE * total
+
+    def check(self) -> None:
+        """Stops training that would not use the loss, and warns of what makes its targets doubtful."""
+        answers, size, config = self._answers, len(self._reports), self._collator.config
+        vocabulary = self._collator.token_map.vocabulary
+        if size and not answers:
+            raise DlossError(f"None of {size} sampled rows holds an answer to learn from. {NO_ANSWER_FIX}")
+        if len(answers) < size:
+            _warn(
+                f"{size - len(answers)} of {size} sampled rows hold no answer to learn from. {NO_ANSWER_FIX}"
+            )
+        if not config.needs_targets or not size:
+            return
+        language = vocabulary.language_warning([answer.text for answer in answers])
+        if language:
+            _warn(language)
+        if not self._with_target:
+            raise DlossError(
+                f"No target was found in {size} sampled rows: their labels mention no concept of the "
+                f"vocabulary {vocabulary.name!r}, or their supported and unsupported columns are empty. "
+                "Check `concepts` with `dloss-hf concepts show`, and that processing_class made the labels."
+            )
+
+    def lines(self) -> list[str]:
+        if not self._answers:
+            return []
+        vocabulary, shared = self._collator.token_map.vocabulary, self._collator.token_map.shared_ids
+        stated = Counter(
+            name for report in self._reports for name in {n for _, n in report.targets.supported}
+        )
+        commonest = sorted(stated.items(), key=lambda item: (-item[1], item[0]))[:6]
+        clashes = sum(bool(self._collator._encoder.ids_on_both_sides(report)) for report in self._reports)
+        return [
+            f"{self._with_target} of {len(self._reports)} sampled rows have a target in {vocabulary.name!r}.",
+            f"Commonest concepts: {', '.join(f'{name} ({count})' for name, count in commonest) or 'none'}.",
+            f"Shared ids: {len(shared)} belong to several concepts. In {clashes} rows one was on both sides, "
+            "and left the unsupported one.",
+            _span_line(self._answers),
+            *self._grounding_lines(),
+        ]
+
+    def _grounding_lines(self) -> list[str]:
+        if not self._collator.config.lambda_grounding or any(a.prompt_end is not None for a in self._answers):
+            return []
+        return ["The grounding term is idle: no answer follows an image and a prompt in the same sequence."]
+
+
+def _span_line(answers: Sequence[Answer]) -> str:
+    start = median_low(int(answer.positions[0]) for answer in answers)
+    length = median_low(len(answer.positions) for answer in answers)
+    line = f"The scored span begins at token {start} of a typical row, and is {length} tokens long."
+    if any(answer.begins_example for answer in answers):
+        line += " It begins with the row: if a prompt is left in the labels, set response_template."
+    return line
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, stacklevel=3)
+
+
+@contextmanager
+def _random_state_kept() -> Iterator[None]:
+    """A data set's augmentations must draw the same numbers as they would without the survey."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng([]):
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)

@@ -1,0 +1,64 @@
+"""The totals of one optimiser step, over all its micro-batches and processes."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dloss_hf.loss.target_batch import IGNORE_INDEX, TARGETS_KEY
+
+WINDOW_KEY = "window"
+
+
+@dataclass(frozen=True)
+class Window:
+    """A micro-batch's sums, divided by these totals, are its share of the step's loss."""
+
+    labels: Tensor  # [2]: the summed weights of all labels, and of those after the first column
+    examples: Tensor
+    micro_batches: int = 1
+    processes: int = 1
+    trainer_divides: bool = False
+
+    def label_total(self, shifted: bool) -> Tensor:
+        return _one_for_zero(self.labels[int(shifted)])
+
+    @property
+    def example_total(self) -> Tensor:
+        return _one_for_zero(self.examples)
+
+    @property
+    def backward_scale(self) -> int:
+        """Undoes the mean that DDP takes over processes, and the Trainer's own over micro-batches."""
+        return self.processes * (self.micro_batches if self.trainer_divides else 1)
+
+
+def count_batches(batches: Sequence[Mapping[str, Any]], device: torch.device) -> Tensor:
+    """[3]: a `Window`'s labels and examples, on this process."""
+    counts = torch.zeros(3, device=device)
+    for batch in batches:
+        targets = batch[TARGETS_KEY]
+        weights = targets["label_weight"] * (batch["labels"] != IGNORE_INDEX).to(
+            targets["label_weight"].device
+        )
+        counts += torch.stack([weights.sum(), weights[:, 1:].sum(), targets["examples"].sum()]).to(device)
+    return counts
+
+
+def attach_window(
+    batches: Sequence[Any], accelerator: Any, pools_labels: bool, trainer_divides: bool
+) -> None:
+    """Every process must call this together. `pools_labels` is `average_tokens_across_devices`."""
+    own = count_batches(batches, accelerator.device)
+    processes = accelerator.num_processes
+    summed = accelerator.reduce(own, "sum") if processes > 1 else own
+    labels = summed[:2] if pools_labels else own[:2] * processes
+    window = Window(labels, summed[2], len(batches), processes, trainer_divides)
+    for batch in batches:
+        batch[TARGETS_KEY] = {**batch[TARGETS_KEY], WINDOW_KEY: window}
+
+
+def _one_for_zero(total: Tensor) -> Tensor:
+    return torch.where(total > 0, total, 1.0)
