@@ -6,7 +6,7 @@ from dloss_hf.workflows.run_config import config_from_flags, run_parser
 def run(argv: list[str]) -> None:
     parser = run_parser(
         prog="dloss-hf train",
-        usage="dloss-hf train [--config YAML] --data TABLE --concepts NAME --model MODEL --output-dir DIR [...]",
+        usage="dloss-hf train [--config YAML] --data TABLE --concepts C --model M --output-dir DIR [...]",
         description="Fine-tune a report generator with Diagnostic Loss. Every loss setting and every "
         "TrainingArguments field is a flag, and a key of the YAML file.",
     )

@@ -159,7 +159,7 @@ def write_index(path: Path) -> None:
     """The two files by which `datasets` finds the shards."""
     shards = _shards(path)
     stamps = [(shard.name, shard.stat().st_size, shard.stat().st_mtime_ns) for shard in shards]
-    state = {
+    state: dict[str, Any] = {
         "_data_files": [{"filename": shard.name} for shard in shards],
         "_fingerprint": hashlib.sha256(repr(stamps).encode()).hexdigest()[:16],
         "_format_columns": None,

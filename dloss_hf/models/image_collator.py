@@ -28,7 +28,7 @@ class ImageCollator:
         prompts = self._prompt_texts(examples)
         reports, whole = zip(*(self._cut(example["text"]) for example in examples), strict=True)
         if "suffix" in inspect.signature(self.processor.__call__).parameters:
-            # A prefix language model (PaliGemma) attends both ways up to the answer, so it must be told of it.
+            # A prefix language model (PaliGemma) attends both ways up to the answer, so it is told of it.
             return self._process(examples, prompts, "right", suffix=list(reports))
         texts = [
             prompt + self._format.answer_lead + report + (self._format.stop_token if is_whole else "")

@@ -79,8 +79,8 @@ def _decoder(model: Any) -> nn.Module:
     decoder, tower = model.get_decoder(), _vision_tower(model)
     if decoder is model or any(module is tower for module in decoder.modules()):
         raise DlossError(
-            f"The decoder of {type(model).__name__} cannot be told from its vision tower. Train all of it with "
-            "--lora-r 0, or use DiagnosticTrainer in a script with your own LoraConfig."
+            f"The decoder of {type(model).__name__} cannot be told from its vision tower. Train all of it "
+            "with --lora-r 0, or use DiagnosticTrainer in a script with your own LoraConfig."
         )
     return decoder
 
@@ -107,7 +107,8 @@ def _decoder_pattern(model: Any, targets: Sequence[str] | None) -> str:
     for target in targets or ():
         if target not in layers:
             raise DlossError(
-                f"lora_targets: the decoder has no linear layer {target!r}. It has {', '.join(sorted(layers))}."
+                f"lora_targets: the decoder has no linear layer {target!r}. "
+                f"It has {', '.join(sorted(layers))}."
             )
     names = "|".join(re.escape(name) for name in sorted(targets or layers))
     return rf"{re.escape(_name_of(decoder, model))}\.(.*\.)?({names})"

@@ -1,10 +1,18 @@
 """Whether words state something abnormal, even something that the vocabulary lacks."""
 
+import re
+
 from dloss_hf.concepts.mention import ABSENT, NORMAL, PRESENT, UNCERTAIN, Mention
+from dloss_hf.concepts.rules import NEGATION_AFTER, NEGATION_BEFORE, NEGATION_OF_ONE_ITEM
+from dloss_hf.concepts.segments import Segment
 from dloss_hf.concepts.words import Match
 from dloss_hf.reports.sentence_reading import Reading
 
 _SHORTEST_STEM = 3
+_DENIALS = frozenset([NEGATION_BEFORE, NEGATION_AFTER, NEGATION_OF_ONE_ITEM])
+# "Nondilated", "unobstructed" and adverbs.
+_NO_FINDING = re.compile(r"non\w+|un\w+ed|\w{3,}[^a]ly|\w")
+_SIZE = re.compile(r"(?:gland )?(?:measure|is)(?: [a-z]+){0,2} ([0-9]{1,4}(?:\.[0-9]+)?) ([cm]m)\b")
 
 
 class Evidence:
@@ -13,10 +21,8 @@ class Evidence:
     def __init__(self, reading: Reading) -> None:
         self._reading = reading
         words, wording = reading.words, reading.wording
-        limitations = wording.limitations.find(words)
         # "Limited for the evaluation of a mass" doubts the study, not the organ.
-        self._counted = (PRESENT,) if limitations else (PRESENT, UNCERTAIN)
-        self._is_limited = bool(limitations)
+        self._counted = (PRESENT,) if reading.is_limited else (PRESENT, UNCERTAIN)
         self._is_extreme = not wording.extreme.isdisjoint(words)
         harmless = (*wording.not_abnormal.find(words), *reading.others, *wording.regions.find(words))
         self._explained = reading.named_words.union(*(range(match.first, match.last) for match in harmless))
@@ -24,7 +30,7 @@ class Evidence:
         self._normal.update(match.last - 1 for match in reading.mentions if match.value.concept == NORMAL)
         self._normal.update(match.first for match in reading.mentions if match.value.concept == NORMAL)
         # Words that state, outside the vocabulary, something abnormal.
-        self.words = {*self._known_words(), *self._unknown_words()}
+        self.words = {*self._known_words(), *self._unknown_words(), *self._large_sizes()}
 
     def counts(self, mention: Mention) -> bool:
         """Whether a concept's mention makes its organ abnormal."""
@@ -71,6 +77,15 @@ class Evidence:
         is_alone = all(not words[later].isalpha() or later in self._reading.named_words for later in rest)
         return before == 0 and is_alone
 
+    def _large_sizes(self) -> list[int]:
+        """As in "the spleen measures 17 cm", where the report passes no verdict of its own."""
+        found = []
+        for _, last, limit in () if self._normal else self._reading.wording.largest_normal_mm.find(self._reading.words):
+            size = _SIZE.match(" ".join(self._reading.words[last : last + 7]))
+            if size and float(size[1]) * (10 if size[2] == "cm" else 1) > limit:
+                found.append(last)
+        return found
+
     def _has_abnormal_ending(self, word: str) -> bool:
         endings = self._reading.wording.abnormal_endings
         return word.endswith(endings) and not word.startswith("non") and len(word) > _SHORTEST_STEM + 2
@@ -78,35 +93,32 @@ class Evidence:
     def _unknown_words(self) -> list[int]:
         """A statement that is neither negated, nor normal, nor about how the organ was seen, is a finding."""
         reading = self._reading
-        words, rules = reading.words, reading.rules
-        if self._is_limited:
-            return []
-        found = []
+        found: list[int] = []
+        subject: list[int] = []  # words that wait for their verb
         is_normal = False
-        pending: list[int] = []
-        for segment in reading.scopes.segments:
+        for segment in () if reading.is_limited else reading.scopes.segments:
             # "Normal in size, shape and echotexture": a list goes on saying what its first item said.
-            is_new = segment.is_new_clause or (segment.has_verb and is_normal)
-            if is_new or not rules.with_words.isdisjoint(segment.joint):
-                found += pending
-                is_normal, pending = False, []
-            span = range(segment.first, segment.last)
-            if not self._normal.isdisjoint(span):
-                is_normal, pending = True, []
-            triggers = {at for trigger in segment.triggers for at in range(trigger.first, trigger.last)}
-            if not is_normal:
-                pending += [
-                    at
-                    for at in span
-                    if words[at].isalpha()
-                    and words[at] not in reading.wording.neutral
-                    and not words[at].startswith("non")
-                    and at not in triggers
-                    and at not in self._explained
-                    and at not in reading.finding_words
-                    and self._is_stated(at, at + 1)
-                ]
+            is_new = segment.is_new_clause and "which" not in segment.joint
+            if is_new or (segment.has_verb and is_normal) or reading.rules.with_words & segment.joint:
+                found += subject
+                is_normal, subject = False, []
+            if self._reassures(segment):
+                is_normal, subject = True, []
+            elif not is_normal:
+                triggers = {at for trigger in segment.triggers for at in range(trigger.first, trigger.last)}
+                subject += filter(self._is_unknown, set(range(segment.first, segment.last)) - triggers)
                 if segment.has_verb:
-                    found += pending
-                    pending = []
-        return found + pending
+                    found += subject
+                    subject = []
+        return found + subject
+
+    def _reassures(self, segment: Segment) -> bool:
+        denies = segment.has_verb and any(trigger.value & _DENIALS for trigger in segment.triggers)
+        return denies or not self._normal.isdisjoint(range(segment.first, segment.last))
+
+    def _is_unknown(self, at: int) -> bool:
+        reading = self._reading
+        word = reading.words[at]
+        if at in self._explained or at in reading.finding_words or word in reading.wording.neutral:
+            return False
+        return word.isalpha() and not _NO_FINDING.fullmatch(word) and self._is_stated(at, at + 1)

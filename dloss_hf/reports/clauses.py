@@ -10,6 +10,9 @@ from dloss_hf.concepts.words import Match
 from dloss_hf.reports.abnormality import Evidence
 from dloss_hf.reports.sentence_reading import Reading
 
+# What follows these words cannot stand alone.
+_DEPENDENT = ("which", "who", "because", "due", "secondary", "after", "following", "since", "to")
+
 
 @dataclass
 class Clause:
@@ -57,6 +60,7 @@ def split_clauses(reading: Reading, evidence: Evidence) -> list[Clause]:
         turns |= bool(piece.organs and len(organs) > 1 and (segment.is_new_clause or piece.has_verb))
         turns |= bool(piece.organs and len(organs) > 1 and "with" in segment.joint)
         if turns and speaker and _can_cut(reading, clauses[-1], segment, piece, speaker):
+            piece.first = _opening(reading.words, clauses[-1].last, piece.first)
             clauses.append(piece)
             organs = set()
         else:
@@ -73,6 +77,12 @@ def clause_text(reading: Reading, clause: Clause) -> str:
     text = reading.text[start:end].rstrip(".")
     text += ")" * (text.count("(") > text.count(")"))
     return f"{text[:1].upper()}{text[1:]}."
+
+
+def _opening(words: list[str], previous_end: int, first: int) -> int:
+    """Where a clause starts: with "there is" or "status post", but after "but" or "except for"."""
+    kept = (at for at in range(previous_end, first) if words[at] in ("there", "status"))
+    return next(kept, first + (words[first] == "for" and first + 1 < len(words)))
 
 
 def _pieces(reading: Reading, evidence: Evidence) -> list[Clause]:
@@ -119,7 +129,7 @@ def _can_cut(reading: Reading, clause: Clause, segment: Segment, piece: Clause, 
     if "with" in segment.joint:
         return piece.says_something
     if segment.is_new_clause:
-        return "which" not in segment.joint
+        return segment.joint.isdisjoint(_DEPENDENT)
     if clause.has_verb:
         return piece.says_something or speaker.has_verb
     last_word = Match(clause.last - 1, clause.last, None)

@@ -16,6 +16,7 @@ phrases from reports. Reply with one JSON object that has a key for each phrase.
 finding that the phrase states: a known concept if the phrase is a synonym of it, or else a short new name, \
 the same for phrases that mean the same. It is null if the phrase names no finding."""
 _LONGEST_NAME = 60
+_NAME_OR_NULL = {"anyOf": [{"type": "null"}, {"type": "string"}]}
 
 
 def group_with_llm(phrases: Phrases, vocabulary: ConceptVocabulary, llm: LlmClient) -> Proposals:
@@ -36,7 +37,6 @@ def group_with_llm(phrases: Phrases, vocabulary: ConceptVocabulary, llm: LlmClie
     return proposals
 
 
-_NAME_OR_NULL = {"anyOf": [{"type": "null"}, {"type": "string"}]}
 
 
 def _checked_groups(reply: Any, phrases: Collection[str], known: list[str]) -> dict[str, list[str]]:

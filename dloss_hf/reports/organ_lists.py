@@ -47,7 +47,10 @@ def without_other_organs(reading: Reading, organ: str) -> str:
         is_subject = not {"of", "in"}.intersection(words[: items[0].first][-2:])
         verb = verb if is_plural or not is_subject else singular.upper() if verb.isupper() else singular
         rest = f" {verb}{space}{after}"
-    shortened = text[:start] + " and ".join(names) + rest
+    lead = text[:start]
+    if words[own[0].first] == "both" and lead.lower().endswith("the "):
+        lead = lead[: -len("the ")]
+    shortened = lead + " and ".join(names) + rest
     return shortened[:1].upper() + shortened[1:] if text[:1].isupper() else shortened
 
 
@@ -59,7 +62,8 @@ def _list_naming(reading: Reading, organ: str) -> list[_Item]:
         item = _item(reading, site, run[-1].last if run else 0)
         between = reading.words[run[-1].last : item.first] if run else []
         joints = [word for word in between if word != "the"]
-        if len(run) == 1 and not run[0].organs and between == [",", "the"]:
+        opening = reading.words[max(0, run[0].first - 2) : run[0].first] if len(run) == 1 else []
+        if between == [",", "the"] and not reading.rules.prepositions.isdisjoint(opening):
             joints = []  # "In the pelvis, the bladder is full" is no list
         if not joints or not reading.rules.list_words.issuperset(joints):
             if any(organ in listed.organs for listed in run):

@@ -60,8 +60,12 @@ def organ_row(organ: str, statements: Sequence[Statement]) -> OrganRow:
         for wanted in (PRESENT, ABSENT, UNCERTAIN)
     )
     texts = dict.fromkeys(statement.text for statement in statements)
-    text = " ".join(text if text[-1] in ".!?\u3002" else f"{text.rstrip(',;')}." for text in texts)
-    return OrganRow(organ, text, abnormal, supported, absent, uncertain)
+    return OrganRow(organ, " ".join(map(_as_sentence, texts)), abnormal, supported, absent, uncertain)
+
+
+def _as_sentence(text: str) -> str:
+    text = text.rstrip(",;") or text
+    return text if text[-1] in ".!?\u3002" else f"{text}."
 
 
 class _Splitter:
@@ -80,7 +84,7 @@ class _Splitter:
         for organ, statements in concluded.items():
             # The impression repeats the findings, except where it alone calls an organ abnormal.
             is_flagged = any(statement.abnormal for statement in found.get(organ, ()))
-            if not is_flagged and (added := [said for said in statements if _states_finding(said)]):
+            if not is_flagged and (added := [said for said in statements if said.abnormal]):
                 found[organ] = [*found.get(organ, ()), *added]
         return [organ_row(organ, found[organ]) for organ in self._vocabulary.organs if organ in found]
 
@@ -158,10 +162,6 @@ class _Splitter:
 
     def _about(self, text: str, organs: list[str]) -> list[Statement]:
         return [self._facts(text, organ).statements[0] for organ in organs]
-
-
-def _states_finding(statement: Statement) -> bool:
-    return statement.abnormal
 
 
 @lru_cache(maxsize=4)

@@ -2,8 +2,9 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
+from dataclasses import replace
 
-from dloss_hf.concepts.mention import NORMAL, Mention
+from dloss_hf.concepts.mention import NORMAL, PRESENT, UNCERTAIN, Mention
 from dloss_hf.concepts.scope import Scopes
 from dloss_hf.concepts.vocabulary import ConceptVocabulary
 from dloss_hf.concepts.words import TOKEN, Match
@@ -22,7 +23,8 @@ class Reading:
         self.words = [self.rules.fold(token.group()) for token in self.tokens]
         self._starts = [token.start() for token in self.tokens]
         self.scopes = Scopes(self.words, [], self.rules)
-        self.mentions = [self._match(m.start, m.end, m) for m in vocabulary.tag(text, organ)]
+        self.is_limited = bool(self.wording.limitations.find(self.words))
+        self.mentions = [self._mention(mention) for mention in vocabulary.tag(text, organ)]
 
         named = self._named_organs(vocabulary)
         self.named_words = _covered(named)
@@ -40,6 +42,13 @@ class Reading:
     def _match(self, start: int, end: int, value: Mention | list[str]) -> Match:
         first = min(bisect_left(self._starts, start), len(self._starts) - 1)
         return Match(first, max(first + 1, bisect_left(self._starts, end)), value)
+
+    def _mention(self, mention: Mention) -> Match:
+        first, last, _ = self._match(mention.start, mention.end, mention)
+        # "Evaluation of the liver for metastases is limited" only asks the question.
+        if self.is_limited and mention.status == PRESENT and "for" in self.words[max(0, first - 2) : last]:
+            mention = replace(mention, status=UNCERTAIN)
+        return Match(first, last, mention)
 
     def _named_organs(self, vocabulary: ConceptVocabulary) -> list[Match]:
         organs_at: dict[tuple[int, int], list[str]] = {}
@@ -69,6 +78,8 @@ class Reading:
                 at -= 1
             if at not in landmark_ends:
                 subjects.append(site)
+            elif words[site.last : site.last + 1] == ["or"]:
+                landmark_ends.add(site.last + 1)
         return subjects
 
 

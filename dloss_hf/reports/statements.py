@@ -10,6 +10,7 @@ from dloss_hf.reports.organ_lists import without_other_organs
 from dloss_hf.reports.sentence_reading import Reading
 
 Concepts = tuple[tuple[str, str], ...]  # concept, status
+_LONGEST_LIST = 1000  # characters; each organ of a list reads its sentence again
 
 
 class Statement(NamedTuple):
@@ -67,9 +68,6 @@ def _statement(
         if text != whole and not set(concepts) <= set(_concepts(list(retagged))):
             text = whole
     return Statement(organ, text, abnormal, concepts)
-
-
-_LONGEST_LIST = 1000
 
 
 def _concepts(mentions: list[Mention]) -> Concepts:

@@ -51,6 +51,11 @@ class Wording:
         self.singular_verbs: dict[str, str] = data["singular_verbs"]
         self.filling_states: dict[str, list[str]] = data["filling_states"]
 
+        self.largest_normal_mm: PhraseIndex[float] = PhraseIndex()
+        for name, size in data["largest_normal_mm"].items():
+            for reading in rules.readings([name]):
+                self.largest_normal_mm.setdefault(reading, size)
+
         # Words that stand for organs without naming them, with those organs' plain names.
         self.indirect_names: PhraseIndex[Sequence[str]] = PhraseIndex()
         for name, organs in data["organ_groups"].items():

@@ -65,7 +65,7 @@ def generation_features(
 def with_features(
     examples: Sequence[Example], result: EmbedResult, skipped: Counter[str], *, skip_bad_scans: bool
 ) -> list[Example]:
-    """The examples that the store serves. An organ outside its scan is counted; a missing scan is an error."""
+    """The examples that the store serves. An organ outside its scan is counted, a missing scan refused."""
     store, failed = result.store, {scan.id for scan in result.failures}
     lacking = [example for example in examples if example["id"] in failed or not store.has(example["id"])]
     if lacking and not skip_bad_scans:

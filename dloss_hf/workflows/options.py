@@ -1,5 +1,6 @@
 """The settings of `dloss-hf train` that are neither `TrainingArguments` nor loss settings."""
 
+# ruff: noqa: RUF009 (`_option` makes a field)
 from dataclasses import dataclass, field
 from typing import Any, Literal
 

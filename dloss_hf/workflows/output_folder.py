@@ -39,7 +39,7 @@ def remove_run(folder: Path) -> None:
 
 
 def checkpoint_to_resume(folder: Path, wanted: str | None) -> str | bool:
-    """`Trainer.train`'s argument. "last" starts afresh where there is no checkpoint, as a requeued job needs."""
+    """`Trainer.train`'s argument. "last" starts afresh if there is no checkpoint, as a batch job needs."""
     if not wanted or wanted.casefold() == "false":
         return False
     if wanted.casefold() in ("last", "true"):

@@ -57,7 +57,8 @@ def check_images_open(examples: Iterable[Mapping[str, Any]]) -> None:
             Image.open(path).close()
         except (OSError, Image.DecompressionBombError) as error:
             raise DlossError(
-                f"{where}: {path} cannot be opened as an image. Give PNG, JPEG or TIFF; volumes need --encoder."
+                f"{where}: {path} cannot be opened as an image. "
+                "Give PNG, JPEG or TIFF; volumes need --encoder."
             ) from error
 
 

@@ -179,5 +179,5 @@ def _say_what_was_read(
         say(
             arguments,
             f"Under half of the scans have a row for: {', '.join(seldom)}. If reports name those only when "
-            "abnormal, the model will always state a finding there. --undescribed-organs empty prevents that.",
+            "abnormal, the model will always state a finding there. --undescribed-organs empty avoids that.",
         )

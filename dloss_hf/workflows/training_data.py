@@ -40,7 +40,7 @@ class TrainingData:
         )
 
     def seldom_described(self) -> list[str]:
-        """Organs that under half of the scans have a row for. Reports tend to name those only when abnormal."""
+        """Organs that under half of the scans have a row for. Reports tend to name them only if abnormal."""
         scans = len({example["id"] for example in self.of(TRAIN)})
         rows = Counter(example.get("organ") for example in self.of(TRAIN))
         return [organ for organ in self.organs if 2 * rows[organ] < scans]

@@ -1,0 +1,214 @@
+"""`dloss-hf tune`: a grid search over loss settings on the validation rows, against matched CE runs."""
+
+import gc
+import shutil
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from transformers import TrainingArguments
+
+from dloss_hf.concepts.vocabulary import ConceptVocabulary
+from dloss_hf.evaluation.compare import compare_reports
+from dloss_hf.evaluation.evaluate import evaluate_run
+from dloss_hf.evaluation.metric_names import DEFAULT_METRICS, FINDING_METRICS, TEXT_METRICS, text_metrics
+from dloss_hf.evaluation.predictions import read_run
+from dloss_hf.evaluation.processes import in_shared_batches, on_main_process
+from dloss_hf.evaluation.scoring import ScoringPlan
+from dloss_hf.evaluation.text_metrics import check_computable
+from dloss_hf.files.errors import DlossError, did_you_mean
+from dloss_hf.files.tables import write_jsonl
+from dloss_hf.files.versioned import write_versioned
+from dloss_hf.models.generation import Decoding, generate_reports
+from dloss_hf.workflows.examples import Example
+from dloss_hf.workflows.options import require
+from dloss_hf.workflows.processes import say
+from dloss_hf.workflows.run_config import RunConfig
+from dloss_hf.workflows.train import prepare_run
+from dloss_hf.workflows.tune_folder import SearchFolder, shared_settings
+from dloss_hf.workflows.tune_grid import Grid, Trial, baseline_trial, default_grid, grid_trials
+
+_DECIDING = [name for name in (*FINDING_METRICS, *TEXT_METRICS) if name != "finding_f1_shuffled"]
+_BESIDE = ("finding_f1", "finding_f1_shuffled", "finding_precision", "distinct_share")
+
+
+@dataclass(frozen=True)
+class TuneOptions:
+    grid: Grid = field(default_factory=dict)  # default: `default_grid`
+    seeds: Sequence[int] = ()  # default: the config's
+    metric: str = "finding_f1_earned"  # its mean over the seeds picks the best
+    metrics: Sequence[str] = DEFAULT_METRICS  # the text metrics of the final comparison
+    labels: str | None = None  # a label table as the truth
+    decoding: Decoding = field(default_factory=Decoding)
+
+    def __post_init__(self) -> None:
+        require(
+            self.metric in _DECIDING,
+            f"The best run cannot be picked by {self.metric!r}.{did_you_mean(self.metric, _DECIDING)}",
+        )
+        require(len(set(self.seeds)) == len(self.seeds), "A seed is given twice. Give each once.")
+        require(all(0 <= seed < 2**32 for seed in self.seeds), "A seed must be from 0 to 4294967295.")
+        text_metrics(self.metrics)
+
+
+class Search:
+    """Building one checks the settings and writes nothing. `run` trains what is unfinished, and ranks."""
+
+    def __init__(self, config: RunConfig, options: TuneOptions | None = None) -> None:
+        require(
+            config.data.data, "Give --data: a table with a column of image paths and a column of reports."
+        )
+        require(config.settings.get("output_dir"), "Give --output-dir: the folder for the runs and results.")
+        require(not config.settings.get("push_to_hub"), "A search pushes no model. Leave out push_to_hub.")
+        config.check_model_choice()
+        self._config, self._options = config, options or TuneOptions()
+        self.folder = SearchFolder(Path(config.settings["output_dir"]).expanduser())
+        self.baseline = baseline_trial(config)
+        self.trials = grid_trials(config, self._options.grid or default_grid(config.loss))
+        self.arguments: TrainingArguments = config.training_arguments()
+        self.seeds = list(self._options.seeds or [self.arguments.seed])
+        self._deciding_text = [name for name in TEXT_METRICS if name == self._options.metric]
+        self._shared = shared_settings(config) | vars(self._options.decoding)
+        self._shared["number of processes"] = self.arguments.world_size
+        on_main_process(self.arguments, self._check)
+
+    def unfinished(self) -> list[tuple[Trial, int]]:
+        return [
+            (trial, seed)
+            for seed in self.seeds
+            for trial in (self.baseline, *self.trials)
+            if self._config.data.overwrite or not self.folder.predictions(trial.name, seed).exists()
+        ]
+
+    def run(self) -> dict[str, Any]:
+        """Returns what results.json holds, on every process."""
+        overwrite = self._config.data.overwrite
+        todo = on_main_process(self.arguments, self.unfinished)
+        on_main_process(self.arguments, lambda: self.folder.claim(self._shared, overwrite=overwrite))
+        for number, (trial, seed) in enumerate(todo, start=1):
+            say(self.arguments, f"Run {number} of {len(todo)}: {trial.name}, seed {seed}.")
+            try:
+                self._train_and_write(trial, seed)
+            except DlossError as error:
+                if not trial.settings:
+                    raise
+                raise DlossError(
+                    f"{trial.name}, seed {seed}: {error} Finished runs are kept, also under another grid."
+                ) from error
+            gc.collect()  # A trainer refers to itself, and would keep its model on the device.
+            if wandb := sys.modules.get("wandb"):
+                wandb.finish()  # or the next run would be logged as more steps of this one
+        return on_main_process(self.arguments, self._conclude)
+
+    def _check(self) -> None:
+        self.folder.check(self._shared, overwrite=self._config.data.overwrite)
+        # A default metric that cannot be computed is only named in the comparison.
+        asked = () if self._options.metrics is DEFAULT_METRICS else self._options.metrics
+        check_computable(text_metrics([*self._deciding_text, *asked]))
+
+    def _train_and_write(self, trial: Trial, seed: int) -> None:
+        run = prepare_run(self._run_config(trial, seed))
+        examples = [example for example in run.validation if example["text"]]
+        require(
+            examples,
+            "A search needs validation rows. Mark some in a split column, or give --validation-fraction.",
+        )
+        unwritten = read_run(_rows(examples, [""] * len(examples)), name="the validation rows")
+        self._plan(run.trainer.concepts).check_rows(unwritten)
+        run.train()
+        decoding = self._options.decoding
+
+        def write(batch: range) -> list[str]:
+            rows = examples[batch.start : batch.stop]
+            return list(generate_reports(run.trainer.model, run.collator, rows, decoding))
+
+        written = in_shared_batches(run.trainer.args, len(examples), decoding.batch_size, write)
+        on_main_process(self.arguments, lambda: self._finish(trial, seed, _rows(examples, written)))
+
+    def _run_config(self, trial: Trial, seed: int) -> RunConfig:
+        name = "/".join(filter(None, [self._config.settings.get("run_name"), trial.name, f"seed-{seed}"]))
+        changes = {"seed": seed, "run_name": name, "overwrite": False, "resume_from_checkpoint": "last"}
+        if self._config.reads_features and not self._config.features.features:
+            changes["features"] = self.folder.path / "features"  # so that each scan is embedded once
+        return trial.config.replace(output_dir=self.folder.run(trial.name, seed), **changes)
+
+    def _finish(self, trial: Trial, seed: int, rows: list[dict[str, Any]]) -> None:
+        write_jsonl(self.folder.predictions(trial.name, seed), rows)
+        for checkpoint in self.folder.run(trial.name, seed).glob("checkpoint-*"):
+            shutil.rmtree(checkpoint)
+
+    def _plan(self, vocabulary: ConceptVocabulary) -> ScoringPlan:
+        return ScoringPlan(vocabulary, self._options.labels, self._deciding_text)
+
+    def _files(self, trial: Trial) -> list[Path]:
+        return [self.folder.predictions(trial.name, seed) for seed in self.seeds]
+
+    def _scores(self, trial: Trial, plan: ScoringPlan) -> dict[str, Any]:
+        metric = self._options.metric
+        results = [evaluate_run(read_run(path), plan) for path in self._files(trial)]
+        for result in results:
+            require(result[metric] is not None, f"{metric} failed. {result['not_computed'].get(metric)}")
+        return {
+            "name": trial.name,
+            "settings": trial.settings,
+            "by_seed": [result[metric] for result in results],
+            "mean": {name: fmean(result[name] for result in results) for name in (metric, *_BESIDE)},
+        }
+
+    def _conclude(self) -> dict[str, Any]:
+        metric = self._options.metric
+        vocabulary = ConceptVocabulary.from_pretrained(self.folder.run(self.baseline.name, self.seeds[0]))
+        plan = self._plan(vocabulary)
+        baseline = self._scores(self.baseline, plan)
+        ranked = sorted(
+            (self._scores(trial, plan) for trial in self.trials), key=lambda row: -row["mean"][metric]
+        )
+        best = next(trial for trial in self.trials if trial.name == ranked[0]["name"])
+        comparison = compare_reports(
+            self._files(self.baseline),
+            self._files(best),
+            concepts=vocabulary,
+            labels=self._options.labels,
+            metrics=[*self._options.metrics, *self._deciding_text],
+            names=("Cross-entropy", "DLoss"),
+            notes=_notes(ranked, baseline, metric),
+            page=self.folder.page,
+        )
+        of_this_search = ("output_dir", "overwrite", "resume_from_checkpoint")
+        kept = {name: value for name, value in best.config.settings.items() if name not in of_this_search}
+        RunConfig(kept).save(self.folder.best_config)
+        results = {
+            "metric": metric,
+            "seeds": self.seeds,
+            "baseline": baseline,
+            "trials": ranked,
+            "comparison": comparison,
+        }
+        write_versioned(self.folder.results, "search-results", 1, results)
+        return results
+
+
+def _rows(examples: Sequence[Example], written: Sequence[str]) -> list[dict[str, Any]]:
+    return [
+        {key: example[key] for key in ("id", "organ") if key in example}
+        | {"prediction": prediction, "reference": example["text"]}
+        for example, prediction in zip(examples, written, strict=True)
+    ]
+
+
+def _notes(ranked: Sequence[dict[str, Any]], baseline: dict[str, Any], metric: str) -> list[str]:
+    best, *others = (trial["mean"][metric] for trial in ranked)
+    notes = []
+    if others:
+        notes.append(
+            f"DLoss here is {ranked[0]['name']}, the best of {len(ranked)} on these same validation rows, "
+            "so its scores are optimistic. Report a comparison on the test split."
+        )
+    if best in others:
+        notes.append(f"Several settings tie on {metric}. The first in the grid was taken.")
+    if best <= baseline["mean"][metric]:
+        notes.append(f"No setting of the grid beat cross-entropy on {metric}.")
+    return notes

@@ -1,0 +1,105 @@
+"""The folder of a search. It remembers what its runs share, so that a resumed search stays matched."""
+
+import hashlib
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from dloss_hf.files.errors import DlossError
+from dloss_hf.files.versioned import read_versioned, write_versioned
+from dloss_hf.workflows.options import require
+from dloss_hf.workflows.run_config import RunConfig
+
+_KIND, _VERSION = "search", 1
+_FILE_SETTINGS = ("data", "concepts", "label_table", "target_file")
+# These change no weight, so a search may go on with others.
+_FREE_SETTINGS = (
+    "dataloader_num_workers",
+    "disable_tqdm",
+    "hub_token",
+    "log_level",
+    "logging_steps",
+    "output_dir",
+    "overwrite",
+    "report_to",
+    "resume_from_checkpoint",
+    "run_name",
+    "seed",
+)
+
+
+@dataclass(frozen=True)
+class SearchFolder:
+    path: Path
+
+    @property
+    def best_config(self) -> Path:
+        return self.path / "best.yaml"
+
+    @property
+    def page(self) -> Path:
+        return self.path / "comparison.html"
+
+    @property
+    def results(self) -> Path:
+        return self.path / "results.json"
+
+    @property
+    def _record(self) -> Path:
+        return self.path / "dloss_search.json"
+
+    def run(self, trial: str, seed: int) -> Path:
+        return self.path / "runs" / trial / f"seed-{seed}"
+
+    def predictions(self, trial: str, seed: int) -> Path:
+        """It is written last, so it marks a finished run."""
+        return self.run(trial, seed) / "validation.jsonl"
+
+    def check(self, shared: dict[str, Any], *, overwrite: bool) -> None:
+        require(not self.path.is_file(), f"{self.path} is a file. --output-dir takes a folder.")
+        if not self._record.exists():
+            for path in (self.path / "runs", self.best_config, self.page, self.results):
+                require(not path.exists(), f"{path} is not from a search. Choose another --output-dir.")
+        elif not overwrite and self._holds_training():
+            earlier = read_versioned(self._record, _KIND, _VERSION).get("shared", {})
+            for name in sorted({*earlier, *shared}):
+                if earlier.get(name) != shared.get(name):
+                    raise DlossError(
+                        f"The search in {self.path} was run with another {name}, so new runs would not match "
+                        "its finished ones. Put it back, choose another --output-dir, or add --overwrite."
+                    )
+
+    def claim(self, shared: dict[str, Any], *, overwrite: bool) -> None:
+        if overwrite:
+            for path in (self.best_config, self.page, self.results):
+                path.unlink(missing_ok=True)
+            if (self.path / "runs").exists():
+                shutil.rmtree(self.path / "runs")
+        write_versioned(self._record, _KIND, _VERSION, {"shared": shared})
+
+    def _holds_training(self) -> bool:
+        """A search that was refused before its first checkpoint has nothing to match."""
+        return any(self.path.glob("runs/*/*/validation.jsonl")) or any(
+            self.path.glob("runs/*/*/checkpoint-*")
+        )
+
+
+def shared_settings(config: RunConfig) -> dict[str, Any]:
+    """What every run has in common. A table counts by its content, so it may move but not change."""
+    shared = {name: value for name, value in config.settings.items() if name not in _FREE_SETTINGS}
+    for name in _FILE_SETTINGS:
+        if given := shared.get(name):
+            shared[name] = [_digest(path) for path in (given if isinstance(given, list) else [given])]
+    return shared
+
+
+def _digest(name: str) -> str:
+    path = Path(name).expanduser()
+    if not path.is_file():
+        return name
+    digest = hashlib.sha256()
+    with path.open("rb") as stream:
+        while block := stream.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()

@@ -1,0 +1,73 @@
+"""The loss settings that `tune` tries."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import product
+from typing import Any
+from urllib.parse import quote
+
+from dloss_hf.files.errors import DlossError, did_you_mean
+from dloss_hf.loss.config import DiagnosticLossConfig
+from dloss_hf.workflows.options import require
+from dloss_hf.workflows.run_config import RunConfig
+
+Grid = Mapping[str, Sequence[Any]]
+
+MAX_TRIALS = 1000
+_DEFAULT_AXES = (("lambda_clause", "lambda_grounding"), ("lambda_pos", "lambda_neg"))
+_DEFAULT_FACTORS = (0.3, 1, 3)
+
+
+@dataclass(frozen=True)
+class Trial:
+    name: str  # of its folder; the same values always give the same name
+    settings: dict[str, Any]
+    config: RunConfig
+
+
+def parse_grid(flags: Iterable[str]) -> Grid:
+    """Flags of the form `name=value,value`."""
+    grid: dict[str, list[str]] = {}
+    for flag in flags:
+        name, _, typed = flag.partition("=")
+        values = [value.strip() for value in typed.split(",") if value.strip()]
+        require(values, f"--grid {flag}: write a setting and its values, such as lambda_pos=0.001,0.01.")
+        grid.setdefault(name.strip().replace("-", "_").lower(), []).extend(values)
+    return grid
+
+
+def default_grid(loss: DiagnosticLossConfig) -> Grid:
+    """The recipe's two main weights, each lower, as it is, and higher."""
+    for names in _DEFAULT_AXES:
+        if weights := {name: getattr(loss, name) for name in names if getattr(loss, name)}:
+            return {
+                name: [float(f"{weight * factor:.6g}") for factor in _DEFAULT_FACTORS]
+                for name, weight in weights.items()
+            }
+    raise DlossError("Every lambda is 0, so there is no default grid. Give --grid, or another --recipe.")
+
+
+def baseline_trial(config: RunConfig) -> Trial:
+    """The same run with cross-entropy alone."""
+    plain = DiagnosticLossConfig.cross_entropy_only().to_dict()
+    del plain["response_template"], plain["head"]
+    return Trial("cross-entropy", {}, config.replace(**plain))
+
+
+def grid_trials(config: RunConfig, grid: Grid) -> list[Trial]:
+    """Every combination, checked. One that adds nothing to cross-entropy is the baseline, and is left out."""
+    known = config.loss.to_dict()
+    for name in grid:
+        require(name in known, f"The grid's {name!r} is no loss setting.{did_you_mean(name, known)}")
+    count = math.prod(map(len, grid.values()))
+    require(count <= MAX_TRIALS, f"The grid has {count:,} combinations, and the limit is {MAX_TRIALS:,}.")
+    trials = {}
+    for values in product(*grid.values()):
+        changed = config.replace(**dict(zip(grid, values, strict=True)))
+        settings = {name: getattr(changed.loss, name) for name in sorted(grid)}
+        name = ",".join(f"{name}={quote(str(value), safe='')}" for name, value in settings.items())
+        if changed.loss.needs_targets:
+            trials[name] = Trial(name, settings, changed)
+    require(trials, "Every combination of the grid is plain cross-entropy. Give some lambda above 0.")
+    return list(trials.values())

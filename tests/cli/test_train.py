@@ -1,0 +1,180 @@
+"""`train` and `generate` on a stock vision-language model."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from dloss_hf.evaluation.evaluate import evaluate_reports
+from dloss_hf.files.tables import write_jsonl
+from tests.workflows import tiny_runs
+from tests.workflows.tiny_runs import ABNORMAL, NORMAL, generate, logged, read_jsonl, train, write_csv
+
+ADAPTER = "adapter_model.safetensors"
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return tiny_runs.vision_language_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="module")
+def table(tmp_path_factory):
+    return tiny_runs.table(tmp_path_factory.mktemp("data"))
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory, model, table):
+    folder = tmp_path_factory.mktemp("trained")
+    assert train(model=model, data=table, output_dir=folder, max_steps=4, save_strategy="steps", save_steps=2) == 0
+    return folder
+
+
+def test_a_run_logs_each_term_and_saves_lora_with_the_projector(trained):
+    steps = [entry for entry in logged(trained) if "loss" in entry]
+    assert len(steps) == 4
+    assert all(entry["dloss_coverage"] == 1 and entry["ce_loss"] > 0 for entry in steps)
+    assert all(max(entry[key] for entry in steps) > 0 for key in ("dloss_pos", "dloss_neg", "dloss_grounding"))
+    names = load_file(trained / ADAPTER)
+    assert any("multi_modal_projector" in name for name in names)
+    assert not any("vision_tower" in name for name in names)
+
+
+def test_generate_writes_the_test_split_from_the_output_or_a_checkpoint(trained, table, tmp_path):
+    for number, source in enumerate((trained, trained / "checkpoint-4")):
+        assert generate(model=source, data=table, out=tmp_path / f"{number}.jsonl") == 0
+    rows = read_jsonl(tmp_path / "0.jsonl")
+    assert rows == read_jsonl(tmp_path / "1.jsonl")
+    assert [(row["id"], row["reference"]) for row in rows] == [("010", NORMAL), ("011", ABNORMAL)]
+    assert evaluate_reports(tmp_path / "0.jsonl", metrics="none", concepts="chest-xray")["studies"] == 2
+
+
+def test_a_model_learns_to_read_the_image_and_generate_uses_the_saved_prompt(model, tmp_path):
+    rows = [{**row, "why": "Cough."} for row in tiny_runs.rows(tmp_path)]
+    settings = {"prompt": "{why} Report:", "lora_r": 0, "max_steps": 60, "learning_rate": 5e-3}
+    assert train(model=model, data=write_csv(tmp_path / "t.csv", rows), output_dir=tmp_path / "o", **settings) == 0
+    new = write_csv(tmp_path / "new.csv", [{"image": f"{n}.png", "why": "Cough."} for n in (11, 10)])
+    assert generate(model=tmp_path / "o", data=new, out=tmp_path / "p.jsonl", max_new_tokens=40) == 0
+    assert read_jsonl(tmp_path / "p.jsonl") == [{"id": "1", "prediction": ABNORMAL}, {"id": "2", "prediction": NORMAL}]
+    unprompted = write_csv(tmp_path / "new.csv", [{"image": "11.png"}])
+    assert generate(model=tmp_path / "o", data=unprompted, out=tmp_path / "q.jsonl") == 1
+
+
+def test_test_rows_change_no_weight(trained, model, tmp_path):
+    rows = tiny_runs.rows(tmp_path)
+    rows[11] |= {"text": "A large pneumothorax.", "image": "never-opened.png"}
+    assert train(model=model, data=write_csv(tmp_path / "t.csv", rows), output_dir=tmp_path / "o", max_steps=4) == 0
+    torch.testing.assert_close(load_file(tmp_path / "o" / ADAPTER), load_file(trained / ADAPTER), rtol=0, atol=0)
+
+
+def test_a_resumed_run_ends_as_the_straight_one_did(trained, model, table, tmp_path, capsys):
+    shutil.copytree(trained / "checkpoint-2", tmp_path / "checkpoint-2")
+    run = {"model": model, "data": table, "output_dir": tmp_path, "max_steps": 4}
+    assert train(**run, resume_from_checkpoint="last", prompt="Another.") == 1
+    assert "was trained with prompt" in capsys.readouterr().err
+    assert train(**run, resume_from_checkpoint="last") == 0
+    assert "'epoch': '0.5'" not in capsys.readouterr().out
+    assert logged(tmp_path)[:2] == logged(trained)[:2]
+    torch.testing.assert_close(load_file(tmp_path / ADAPTER), load_file(trained / ADAPTER))
+
+
+def test_an_earlier_run_is_replaced_only_when_asked_and_only_by_one_that_starts(trained, model, table, tmp_path):
+    folder = shutil.copytree(trained, tmp_path / "run")
+    (folder / "notes.txt").write_text("mine")
+    run = {"model": model, "data": table, "output_dir": folder}
+    assert train(**run) == 1
+    assert train(**run, overwrite=True, lora_targets="nowhere") == 1
+    assert (folder / ADAPTER).read_bytes() == (trained / ADAPTER).read_bytes()
+    assert train(**run, overwrite=True) == 0
+    assert not list(folder.glob("checkpoint-*"))
+    assert (folder / "notes.txt").read_text() == "mine"
+
+
+def test_organ_rows_and_several_images_a_row_train_and_generate(model, tmp_path):
+    rows = tiny_runs.rows(tmp_path)
+    rows[0]["image"] = "0.png;2.png"
+    rows[10]["image"] = "10.png;11.png"
+    table = write_csv(tmp_path / "t.csv", rows)
+    assert train(model=model, data=table, output_dir=tmp_path / "o", organ_rows=True) == 0
+    assert generate(model=tmp_path / "o", data=table, out=tmp_path / "p.jsonl", limit=1) == 0
+    assert [(row["organ"], row.get("reference")) for row in read_jsonl(tmp_path / "p.jsonl")] == [
+        ("lungs", "The lungs are clear."),
+        ("pleura", None),
+        ("heart", "The heart is normal in size."),
+    ]
+    assert [row["reference"] for row in read_jsonl(tmp_path / "p.reports.jsonl")] == [NORMAL]
+
+
+def test_the_users_labels_replace_the_taggers(model, table, tmp_path):
+    def coverage(name, **flags):
+        assert train(model=model, data=table, output_dir=tmp_path / name, max_steps=1, per_device_train_batch_size=8, **flags) == 0
+        return logged(tmp_path / name)[0]["dloss_coverage"]
+
+    ids = [f"{number:03d}" for number in range(10)]
+    columns = [{"id": name, "Cardiomegaly": {1: 1, 2: 0}.get(int(name), "")} for name in ids]
+    assert coverage("columns", label_table=write_csv(tmp_path / "labels.csv", columns)) == 2 / 8
+    concept = {"name": "big heart", "phrases": ["cardiomegaly"]}
+    spec = {"schema_version": "diagnostic-loss-spec-v1", "negative_concepts": []}
+    write_jsonl(
+        tmp_path / "targets.jsonl",
+        [{**spec, "sample_id": name, "positive_concepts": [concept] * (int(name) in (1, 3, 5))} for name in ids],
+    )
+    assert coverage("targets", target_file=tmp_path / "targets.jsonl", concepts=None) == 3 / 8
+    assert "big heart" in (tmp_path / "targets" / "concept_vocabulary.json").read_text()
+
+
+def test_validation_reports_choose_the_best_checkpoint(model, table, tmp_path):
+    flags = {"metric_for_best_model": "finding_f1", "eval_steps": 1, "save_strategy": None}
+    assert train(model=model, data=table, output_dir=tmp_path, **flags, max_report_tokens=24) == 0
+    scores = [entry["eval_finding_f1"] for entry in logged(tmp_path) if "eval_finding_f1" in entry]
+    assert len(scores) == 2
+    assert json.loads((tmp_path / "trainer_state.json").read_text())["best_metric"] == max(scores)
+
+
+@pytest.mark.parametrize(
+    ("change", "flags", "message"),
+    [
+        ({"image": "gone.png"}, {}, "row 2: {folder}/gone.png does not exist"),
+        ({"image": "t.csv"}, {}, "row 2: {folder}/t.csv cannot be opened as an image"),
+        ({"text": "See <image> here."}, {}, "row 2: the report holds the model's token <image>"),
+        ({}, {"image_column": "text"}, "--image-column names their column"),
+        ({}, {"model": "."}, "could not be loaded"),
+        ({}, {"resume_from_checkpoint": "nowhere"}, "nowhere is not a checkpoint"),
+        ({}, {"eval_strategy": "steps", "split_column": "part"}, "needs validation"),
+    ],
+)
+def test_bad_input_ends_train_with_one_message_and_no_output(model, tmp_path, capsys, change, flags, message):
+    rows = [{**row, "part": "train"} for row in tiny_runs.rows(tmp_path)]
+    table = write_csv(tmp_path / "t.csv", [{**rows[0], **change}, *rows[1:]])
+    assert train(**{"model": model, "data": table, "output_dir": tmp_path / "o", **flags}) == 1
+    error = capsys.readouterr().err
+    assert message.format(folder=tmp_path) in error
+    assert "lungs are clear" not in error
+    assert not (tmp_path / "o").exists()
+
+
+def test_bad_input_ends_generate_with_one_message_and_no_output(trained, model, table, tmp_path, capsys):
+    good = {"model": trained, "data": table, "out": tmp_path / "p.jsonl"}
+    for flags, message in [
+        ({"model": model}, "has no dloss_run.json"),
+        ({"out": trained / "dloss_run.json"}, "one of this command's inputs"),
+        ({"out": tmp_path / "p.csv"}, "End it in .jsonl"),
+        ({"split": "external"}, "'external' is not known"),
+        ({"features": tmp_path}, "reads the images itself"),
+        ({"data": write_csv(tmp_path / "t.csv", [{"image": "gone.png"}])}, "gone.png does not exist"),
+    ]:
+        assert generate(**good | flags) == 1
+        assert message in capsys.readouterr().err
+    assert not list(tmp_path.glob("p.*"))
+
+
+def test_generate_finds_a_base_model_that_has_moved(table, tmp_path, capsys):
+    base = tiny_runs.vision_language_model(tmp_path / "base")
+    assert train(model=base, data=table, output_dir=tmp_path / "o") == 0
+    moved = base.rename(tmp_path / "moved")
+    flags = {"model": tmp_path / "o", "data": table, "out": tmp_path / "p.jsonl"}
+    assert generate(**flags) == 1
+    assert "--base-model" in capsys.readouterr().err
+    assert generate(**flags, base_model=moved) == 0

@@ -1,0 +1,161 @@
+"""`train` and `generate` on frozen features."""
+
+import shutil
+import subprocess
+import sys
+
+import huggingface_hub.constants
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import LlamaConfig, LlamaForCausalLM
+
+from dloss_hf.cli.main import main
+from dloss_hf.files.tables import write_jsonl
+from dloss_hf.imaging.store import FeatureStore
+from dloss_hf.workflows.phantom import write_phantoms
+from dloss_hf.workflows.presets import PRESET_NAMES
+from tests.models import tiny_families
+from tests.workflows import tiny_runs
+from tests.workflows.tiny_runs import ABNORMAL, ENCODER, NORMAL, generate, logged, read_jsonl, train, write_csv
+
+WEIGHTS = "model.safetensors"
+
+
+@pytest.fixture(autouse=True)
+def _own_list_of_trusted_encoders(tmp_path, monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HOME", str(tmp_path / "home"))
+
+
+@pytest.fixture
+def rows(tmp_path):
+    return tiny_runs.rows(tmp_path)
+
+
+@pytest.fixture
+def table(tmp_path, rows):
+    return write_csv(tmp_path / "reports.csv", rows)
+
+
+def embed(table, out, encoder=ENCODER, *flags):
+    assert main(["embed", str(table), "--encoder", encoder, "--out", str(out), *flags]) == 0
+    return out
+
+
+def without(rows, column):
+    return [{name: cell for name, cell in row.items() if name != column} for row in rows]
+
+
+def test_a_config_embeds_trains_and_then_reads_new_images(table, tmp_path):
+    config = tmp_path / "run.yaml"
+    config.write_text(f"encoder: {ENCODER}\nconcepts: chest-xray\norgan_rows: true\nundescribed_organs: empty\n")
+    flags = {"config": config, "encoder": None, "concepts": None, "max_steps": 100, "learning_rate": 1e-2}
+    assert train(data=table, output_dir=tmp_path / "o", **flags) == 0
+    assert {scan for scan, _ in FeatureStore(tmp_path / "o" / "features").scans} == {f"{n:03d}" for n in range(10)}
+    shutil.rmtree(tmp_path / "o" / "features")
+    new = write_csv(tmp_path / "new.csv", [{"id": "dark", "image": "10.png"}, {"id": "bright", "image": "11.png"}])
+    assert generate(model=tmp_path / "o", data=new, out=tmp_path / "p.jsonl", max_new_tokens=20) == 0
+    assert len(read_jsonl(tmp_path / "p.jsonl")) == 6
+    assert {row["id"]: row["prediction"] for row in read_jsonl(tmp_path / "p.reports.jsonl")} == {
+        "dark": "The lungs are clear.\nThe heart is normal in size.",
+        "bright": "The lungs are clear.\nThere is a small pleural effusion.\nThere is cardiomegaly.",
+    }
+
+
+def test_a_store_serves_a_table_of_ids_alone_and_gives_the_same_model(table, rows, tmp_path):
+    assert train(data=table, output_dir=tmp_path / "a") == 0
+    store, ids = embed(table, tmp_path / "store"), write_csv(tmp_path / "ids.csv", without(rows, "image"))
+    assert train(data=ids, output_dir=tmp_path / "b", encoder=None, features=store) == 0
+    torch.testing.assert_close(load_file(tmp_path / "a" / WEIGHTS), load_file(tmp_path / "b" / WEIGHTS))
+    assert generate(model=tmp_path / "b", data=ids, features=store, out=tmp_path / "stored.jsonl") == 0
+    assert generate(model=tmp_path / "b", data=table, out=tmp_path / "new.jsonl") == 0
+    assert read_jsonl(tmp_path / "stored.jsonl") == read_jsonl(tmp_path / "new.jsonl")
+
+
+def test_a_store_from_another_encoder_is_refused(table, rows, tmp_path, capsys):
+    other = embed(table, tmp_path / "store", ENCODER, "--feature-dtype", "float16")
+    ids = write_csv(tmp_path / "ids.csv", without(rows, "image"))
+    assert train(data=table, output_dir=tmp_path / "o") == 0
+    for data in (table, ids):
+        assert train(data=data, output_dir=tmp_path / "x", features=other) == 1
+        assert generate(model=tmp_path / "o", data=data, features=other, out=tmp_path / "p.jsonl") == 1
+        assert capsys.readouterr().err.count("feature_dtype float16, not float32") == 2
+
+
+def test_a_report_with_no_features_is_named_or_skipped_when_asked(rows, tmp_path, capsys):
+    store = embed(write_csv(tmp_path / "some.csv", rows[1:]), tmp_path / "store")
+    (tmp_path / "0.png").write_text("damaged")
+    for name, content in (("scans", rows), ("ids", without(rows, "image"))):
+        flags = {"data": write_csv(tmp_path / f"{name}.csv", content), "features": store, "output_dir": tmp_path / name}
+        assert train(**flags) == 1
+        assert f"{name}.csv, row 2" in capsys.readouterr().err
+        assert train(**flags, skip_bad_scans=True) == 0
+        assert "7 to train on, 2 for validation. Test rows set aside: 2. Skipped: 1 without features." in (
+            capsys.readouterr().err
+        )
+
+
+def test_pooled_tables_with_the_same_ids_keep_their_own_features(rows, tmp_path):
+    first = write_csv(tmp_path / "first.csv", rows[:2])
+    second = write_csv(tmp_path / "second.csv", [{**rows[3], "id": "000"}])
+    assert train(data=[first, second], output_dir=tmp_path / "o") == 0
+    store = FeatureStore(tmp_path / "o" / "features")
+    assert store.features("first/000")[0, 0] < 0.5 < store.features("second/000")[0, 0]
+    assert generate(model=tmp_path / "o", data=[first, second], out=tmp_path / "p.jsonl") == 0
+    assert [(row["id"], row["source"], row["reference"]) for row in read_jsonl(tmp_path / "p.jsonl")] == [
+        ("first/000", "first", NORMAL),
+        ("first/001", "first", ABNORMAL),
+        ("second/000", "second", ABNORMAL),
+    ]
+
+
+def test_an_organ_outside_its_scan_is_counted_and_gets_no_text(tmp_path, capsys):
+    pytest.importorskip("monai")
+    scan = {"id": "a", "volume": "volumes/phantom-0000.nii.gz", "mask": "masks/phantom-0000.nii.gz"}
+    folder = write_phantoms(tmp_path / "phantoms", 1).parent
+    table = write_csv(folder / "t.csv", [{**scan, "text": "The liver is normal. The prostate is enlarged."}])
+    flags = {"encoder": "dloss_hf.workflows.phantom:encode", "concepts": "abdominal-ct", "organ_rows": True}
+    assert train(data=table, output_dir=tmp_path / "o", **flags) == 0
+    assert "1 for an organ that its scan has no features of" in capsys.readouterr().err
+    assert generate(model=tmp_path / "o", data=table, out=tmp_path / "p.jsonl") == 0
+    assert [row["organ"] for row in read_jsonl(tmp_path / "p.jsonl")] == ["liver"]
+
+
+@pytest.mark.parametrize("preset", PRESET_NAMES)
+def test_a_preset_trains_lora_on_a_file_of_features_for_each_organ(preset, tmp_path):
+    tokenizer = tiny_families.tokenizer()
+    LlamaForCausalLM(LlamaConfig(**tiny_families.TEXT)).save_pretrained(tmp_path / "decoder")
+    tokenizer.save_pretrained(tmp_path / "decoder")
+    rows = []
+    for organ, text in (("liver", "The liver has a cyst."), ("spleen", "The spleen is normal.")):
+        np.save(tmp_path / f"{organ}.npy", np.random.default_rng(len(organ)).normal(size=(3, 8)))
+        rows.append({"id": "a", "organ": organ, "features": f"{organ}.npy", "text": text})
+    write_jsonl(table := tmp_path / "rows.jsonl", rows)
+    flags = {"preset": preset, "encoder": "features", "decoder": tmp_path / "decoder", "concepts": None}
+    assert train(data=table, output_dir=tmp_path / "o", max_steps=1, **flags) == 0
+    assert logged(tmp_path / "o")[0]["dloss_pos"] > 0
+    assert {name.split(".")[0] for name in load_file(tmp_path / "o" / WEIGHTS) if "lora_" not in name} == {"projector"}
+    assert generate(model=tmp_path / "o", data=table, out=tmp_path / "p.jsonl") == 0
+    assert [(row["id"], row["organ"]) for row in read_jsonl(tmp_path / "p.jsonl")] == [("a", "liver"), ("a", "spleen")]
+
+
+def test_a_resumed_run_ends_as_the_straight_one_did(table, tmp_path):
+    run = {"data": table, "max_steps": 4, "per_device_train_batch_size": 3, "feature_dropout": 0.3}
+    assert train(**run, output_dir=tmp_path / "a", save_strategy="steps", save_steps=2) == 0
+    shutil.copytree(tmp_path / "a" / "checkpoint-2", tmp_path / "b" / "checkpoint-2")
+    assert train(**run, output_dir=tmp_path / "b", resume_from_checkpoint="last") == 0
+    torch.testing.assert_close(load_file(tmp_path / "a" / WEIGHTS), load_file(tmp_path / "b" / WEIGHTS))
+
+
+def test_two_processes_embed_and_print_once_and_train_as_one_does(table, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "home"))
+    run = {"data": table, "optim": "sgd", "learning_rate": 0.1, "warmup_steps": 0}
+    assert train(**run, output_dir=tmp_path / "one", per_device_train_batch_size=8) == 0
+    words = tiny_runs.train_words(**run, output_dir=tmp_path / "two", per_device_train_batch_size=4)
+    launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"]
+    done = subprocess.run([*launch, "-m", "dloss_hf", *words], capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr
+    output = done.stdout + done.stderr
+    assert [output.count(line) for line in ("Embedded 10 scans", "8 to train on", "Saved to")] == [1, 1, 1]
+    torch.testing.assert_close(load_file(tmp_path / "one" / WEIGHTS), load_file(tmp_path / "two" / WEIGHTS))
