@@ -1,0 +1,78 @@
+"""A step through a trainer, and the same step written by hand."""
+
+import torch
+from transformers import Seq2SeqTrainingArguments
+
+from dloss_hf import DiagnosticDataCollator, DiagnosticLossConfig, DiagnosticTrainer
+from tests.loss import twin
+from tests.training import families
+
+# Large and unequal, so that a term which is lost or wrongly scaled moves the weights.
+LAMBDAS = {"lambda_pos": 0.7, "lambda_neg": 0.4, "lambda_clause": 0.3, "lambda_grounding": 0.5}
+LEARNING_RATE = 0.1
+PLAIN_SGD = {
+    **{"optim": "sgd", "learning_rate": LEARNING_RATE, "lr_scheduler_type": "constant", "max_grad_norm": 0},
+    **{"use_cpu": True, "report_to": "none", "save_strategy": "no", "logging_steps": 1, "disable_tqdm": True},
+    **{"max_steps": 1, "per_device_train_batch_size": 8, "train_sampling_strategy": "sequential"},
+}
+
+
+def config(**settings):
+    return DiagnosticLossConfig(**{**LAMBDAS, **settings})
+
+
+def arguments(folder, **settings):
+    return Seq2SeqTrainingArguments(str(folder), **{**PLAIN_SGD, **settings})
+
+
+def trainer(model, folder, family="llama", *, loss=None, kind=DiagnosticTrainer, given=None, **settings):
+    defaults = {
+        "args": arguments(folder, **settings),
+        "train_dataset": families.ROWS,
+        "data_collator": families.Collator(family),
+        "processing_class": families.tokenizer(),
+        "concepts": "chest-xray",
+        "diagnostic_config": loss or config(),
+    }
+    return kind(model=model, **{**defaults, **(given or {})})
+
+
+def hand_terms(model, family="llama", rows=families.ROWS, loss=None, collator=None):
+    """Every row goes through the model alone, without padding."""
+    loss = loss or config()
+    collator = collator or families.Collator(family)
+    collate = DiagnosticDataCollator(collator, families.tokenizer(), "chest-xray", loss)
+    sums, examples = [], 0
+    for row in rows:
+        batch = collate([row])
+        logits = families.predicting_logits(family, model, batch)
+        sums.append(twin.row_terms(logits, batch["labels"][0], batch["dloss_targets"], 0, loss))
+        examples += int(batch["dloss_targets"]["examples"].sum())
+    terms = twin.batch_terms(sums, examples)
+    return {**terms, "loss": terms["ce"] + twin.added_loss(terms, loss)}
+
+
+def descend(model, loss):
+    loss.backward()
+    torch.optim.SGD(model.parameters(), lr=LEARNING_RATE).step()
+    model.zero_grad()
+
+
+def hand_step(model, *args, **kwargs):
+    terms = hand_terms(model.train(), *args, **kwargs)
+    descend(model, terms["loss"])
+    return {name: value.item() for name, value in terms.items()}
+
+
+def weights(model):
+    return {name: weight.detach().clone() for name, weight in model.named_parameters()}
+
+
+def assert_same_weights(actual, expected, gradient_tolerance=1e-5):
+    actual, expected = (w if isinstance(w, dict) else weights(w) for w in (actual, expected))
+    # The relative part allows for rounding the updated weight itself.
+    torch.testing.assert_close(actual, expected, rtol=2e-7, atol=LEARNING_RATE * gradient_tolerance)
+
+
+def is_fused(trainer):
+    return trainer._head.plan.fusion is not None
