@@ -22,7 +22,7 @@ from pathlib import Path
 from typing import Any
 
 from dloss_hf.files.errors import DlossError
-from dloss_hf.files.table_columns import ID_COLUMNS, TEXT_COLUMNS
+from dloss_hf.files.table_columns import ID_COLUMNS, PATIENT_COLUMNS, TEXT_COLUMNS
 from dloss_hf.files.tables import Row, Table, open_table
 from dloss_hf.imaging.feature_files import FEATURE_SUFFIXES
 from dloss_hf.models.prompts import PromptTemplate
@@ -39,6 +39,7 @@ _USUAL_NAMES = {
     "image_column": ("image", "images", "image path", "volume", "features"),
     "mask_column": ("mask", "masks"),
     "split_column": ("split",),
+    "patient_column": PATIENT_COLUMNS,
 }
 
 
@@ -69,7 +70,9 @@ class ExampleReader:
         return examples
 
     def _read_table(self, source: str, path: str | Path) -> list[Example]:
-        table = open_table(path, required=[name for name in asdict(self.columns).values() if name])
+        required = [name for name in asdict(self.columns).values() if name]
+        usual = [*self.trained_on.values(), *_USUAL_NAMES["image_column"], *_USUAL_NAMES["text_column"]]
+        table = open_table(path, required=required, usual=usual)
         names = self._column_names(table)
         quoted = [name for name in (self.prompt.columns if self.prompt else ()) if name != "organ"]
         quoted_columns = {name: table.column(name) for name in (*quoted, *self.also_quoted)}

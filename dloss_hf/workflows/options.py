@@ -23,7 +23,7 @@ class Columns:
     mask_column: str | None = _option(None, "paths of organ masks, for volumes; default: mask")
     split_column: str | None = _option(None, "train, validation or test; default: split")
     study_column: str | None = _option(None, "scans with one value here share a report and a split")
-    patient_column: str | None = _option(None, "rows with one value here share a split")
+    patient_column: str | None = _option(None, "rows that share a split; default: patient, subject id")
 
 
 @dataclass(frozen=True)

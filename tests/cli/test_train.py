@@ -28,7 +28,10 @@ def table(tmp_path_factory):
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory, model, table):
     folder = tmp_path_factory.mktemp("trained")
-    assert train(model=model, data=table, output_dir=folder, max_steps=4, save_strategy="steps", save_steps=2) == 0
+    assert (
+        train(model=model, data=table, output_dir=folder, max_steps=4, save_strategy="steps", save_steps=2)
+        == 0
+    )
     return folder
 
 
@@ -36,7 +39,9 @@ def test_a_run_logs_each_term_and_saves_lora_with_the_projector(trained):
     steps = [entry for entry in logged(trained) if "loss" in entry]
     assert len(steps) == 4
     assert all(entry["dloss_coverage"] == 1 and entry["ce_loss"] > 0 for entry in steps)
-    assert all(max(entry[key] for entry in steps) > 0 for key in ("dloss_pos", "dloss_neg", "dloss_grounding"))
+    assert all(
+        max(entry[key] for entry in steps) > 0 for key in ("dloss_pos", "dloss_neg", "dloss_grounding")
+    )
     names = load_file(trained / ADAPTER)
     assert any("multi_modal_projector" in name for name in names)
     assert not any("vision_tower" in name for name in names)
@@ -54,10 +59,16 @@ def test_generate_writes_the_test_split_from_the_output_or_a_checkpoint(trained,
 def test_a_model_learns_to_read_the_image_and_generate_uses_the_saved_prompt(model, tmp_path):
     rows = [{**row, "why": "Cough."} for row in tiny_runs.rows(tmp_path)]
     settings = {"prompt": "{why} Report:", "lora_r": 0, "max_steps": 60, "learning_rate": 5e-3}
-    assert train(model=model, data=write_csv(tmp_path / "t.csv", rows), output_dir=tmp_path / "o", **settings) == 0
+    assert (
+        train(model=model, data=write_csv(tmp_path / "t.csv", rows), output_dir=tmp_path / "o", **settings)
+        == 0
+    )
     new = write_csv(tmp_path / "new.csv", [{"image": f"{n}.png", "why": "Cough."} for n in (11, 10)])
     assert generate(model=tmp_path / "o", data=new, out=tmp_path / "p.jsonl", max_new_tokens=40) == 0
-    assert read_jsonl(tmp_path / "p.jsonl") == [{"id": "1", "prediction": ABNORMAL}, {"id": "2", "prediction": NORMAL}]
+    assert read_jsonl(tmp_path / "p.jsonl") == [
+        {"id": "1", "prediction": ABNORMAL},
+        {"id": "2", "prediction": NORMAL},
+    ]
     unprompted = write_csv(tmp_path / "new.csv", [{"image": "11.png"}])
     assert generate(model=tmp_path / "o", data=unprompted, out=tmp_path / "q.jsonl") == 1
 
@@ -65,8 +76,13 @@ def test_a_model_learns_to_read_the_image_and_generate_uses_the_saved_prompt(mod
 def test_test_rows_change_no_weight(trained, model, tmp_path):
     rows = tiny_runs.rows(tmp_path)
     rows[11] |= {"text": "A large pneumothorax.", "image": "never-opened.png"}
-    assert train(model=model, data=write_csv(tmp_path / "t.csv", rows), output_dir=tmp_path / "o", max_steps=4) == 0
-    torch.testing.assert_close(load_file(tmp_path / "o" / ADAPTER), load_file(trained / ADAPTER), rtol=0, atol=0)
+    assert (
+        train(model=model, data=write_csv(tmp_path / "t.csv", rows), output_dir=tmp_path / "o", max_steps=4)
+        == 0
+    )
+    torch.testing.assert_close(
+        load_file(tmp_path / "o" / ADAPTER), load_file(trained / ADAPTER), rtol=0, atol=0
+    )
 
 
 def test_a_resumed_run_ends_as_the_straight_one_did(trained, model, table, tmp_path, capsys):
@@ -80,7 +96,9 @@ def test_a_resumed_run_ends_as_the_straight_one_did(trained, model, table, tmp_p
     torch.testing.assert_close(load_file(tmp_path / ADAPTER), load_file(trained / ADAPTER))
 
 
-def test_an_earlier_run_is_replaced_only_when_asked_and_only_by_one_that_starts(trained, model, table, tmp_path):
+def test_an_earlier_run_is_replaced_only_when_asked_and_only_by_one_that_starts(
+    trained, model, table, tmp_path
+):
     folder = shutil.copytree(trained, tmp_path / "run")
     (folder / "notes.txt").write_text("mine")
     run = {"model": model, "data": table, "output_dir": folder}
@@ -109,7 +127,17 @@ def test_organ_rows_and_several_images_a_row_train_and_generate(model, tmp_path)
 
 def test_the_users_labels_replace_the_taggers(model, table, tmp_path):
     def coverage(name, **flags):
-        assert train(model=model, data=table, output_dir=tmp_path / name, max_steps=1, per_device_train_batch_size=8, **flags) == 0
+        assert (
+            train(
+                model=model,
+                data=table,
+                output_dir=tmp_path / name,
+                max_steps=1,
+                per_device_train_batch_size=8,
+                **flags,
+            )
+            == 0
+        )
         return logged(tmp_path / name)[0]["dloss_coverage"]
 
     ids = [f"{number:03d}" for number in range(10)]
@@ -119,7 +147,10 @@ def test_the_users_labels_replace_the_taggers(model, table, tmp_path):
     spec = {"schema_version": "diagnostic-loss-spec-v1", "negative_concepts": []}
     write_jsonl(
         tmp_path / "targets.jsonl",
-        [{**spec, "sample_id": name, "positive_concepts": [concept] * (int(name) in (1, 3, 5))} for name in ids],
+        [
+            {**spec, "sample_id": name, "positive_concepts": [concept] * (int(name) in (1, 3, 5))}
+            for name in ids
+        ],
     )
     assert coverage("targets", target_file=tmp_path / "targets.jsonl", concepts=None) == 3 / 8
     assert "big heart" in (tmp_path / "targets" / "concept_vocabulary.json").read_text()

@@ -18,7 +18,16 @@ from dloss_hf.workflows.phantom import write_phantoms
 from dloss_hf.workflows.presets import PRESET_NAMES
 from tests.models import tiny_families
 from tests.workflows import tiny_runs
-from tests.workflows.tiny_runs import ABNORMAL, ENCODER, NORMAL, generate, logged, read_jsonl, train, write_csv
+from tests.workflows.tiny_runs import (
+    ABNORMAL,
+    ENCODER,
+    NORMAL,
+    generate,
+    logged,
+    read_jsonl,
+    train,
+    write_csv,
+)
 
 WEIGHTS = "model.safetensors"
 
@@ -49,12 +58,18 @@ def without(rows, column):
 
 def test_a_config_embeds_trains_and_then_reads_new_images(table, tmp_path):
     config = tmp_path / "run.yaml"
-    config.write_text(f"encoder: {ENCODER}\nconcepts: chest-xray\norgan_rows: true\nundescribed_organs: empty\n")
+    config.write_text(
+        f"encoder: {ENCODER}\nconcepts: chest-xray\norgan_rows: true\nundescribed_organs: empty\n"
+    )
     flags = {"config": config, "encoder": None, "concepts": None, "max_steps": 100, "learning_rate": 1e-2}
     assert train(data=table, output_dir=tmp_path / "o", **flags) == 0
-    assert {scan for scan, _ in FeatureStore(tmp_path / "o" / "features").scans} == {f"{n:03d}" for n in range(10)}
+    assert {scan for scan, _ in FeatureStore(tmp_path / "o" / "features").scans} == {
+        f"{n:03d}" for n in range(10)
+    }
     shutil.rmtree(tmp_path / "o" / "features")
-    new = write_csv(tmp_path / "new.csv", [{"id": "dark", "image": "10.png"}, {"id": "bright", "image": "11.png"}])
+    new = write_csv(
+        tmp_path / "new.csv", [{"id": "dark", "image": "10.png"}, {"id": "bright", "image": "11.png"}]
+    )
     assert generate(model=tmp_path / "o", data=new, out=tmp_path / "p.jsonl", max_new_tokens=20) == 0
     assert len(read_jsonl(tmp_path / "p.jsonl")) == 6
     assert {row["id"]: row["prediction"] for row in read_jsonl(tmp_path / "p.reports.jsonl")} == {
@@ -87,7 +102,11 @@ def test_a_report_with_no_features_is_named_or_skipped_when_asked(rows, tmp_path
     store = embed(write_csv(tmp_path / "some.csv", rows[1:]), tmp_path / "store")
     (tmp_path / "0.png").write_text("damaged")
     for name, content in (("scans", rows), ("ids", without(rows, "image"))):
-        flags = {"data": write_csv(tmp_path / f"{name}.csv", content), "features": store, "output_dir": tmp_path / name}
+        flags = {
+            "data": write_csv(tmp_path / f"{name}.csv", content),
+            "features": store,
+            "output_dir": tmp_path / name,
+        }
         assert train(**flags) == 1
         assert f"{name}.csv, row 2" in capsys.readouterr().err
         assert train(**flags, skip_bad_scans=True) == 0
@@ -135,9 +154,14 @@ def test_a_preset_trains_lora_on_a_file_of_features_for_each_organ(preset, tmp_p
     flags = {"preset": preset, "encoder": "features", "decoder": tmp_path / "decoder", "concepts": None}
     assert train(data=table, output_dir=tmp_path / "o", max_steps=1, **flags) == 0
     assert logged(tmp_path / "o")[0]["dloss_pos"] > 0
-    assert {name.split(".")[0] for name in load_file(tmp_path / "o" / WEIGHTS) if "lora_" not in name} == {"projector"}
+    assert {name.split(".")[0] for name in load_file(tmp_path / "o" / WEIGHTS) if "lora_" not in name} == {
+        "projector"
+    }
     assert generate(model=tmp_path / "o", data=table, out=tmp_path / "p.jsonl") == 0
-    assert [(row["id"], row["organ"]) for row in read_jsonl(tmp_path / "p.jsonl")] == [("a", "liver"), ("a", "spleen")]
+    assert [(row["id"], row["organ"]) for row in read_jsonl(tmp_path / "p.jsonl")] == [
+        ("a", "liver"),
+        ("a", "spleen"),
+    ]
 
 
 def test_a_resumed_run_ends_as_the_straight_one_did(table, tmp_path):

@@ -1,3 +1,4 @@
+import re
 from dataclasses import fields
 
 import pytest
@@ -5,7 +6,8 @@ import pytest
 from dloss_hf import DlossError
 from dloss_hf.loss.config import DiagnosticLossConfig
 from dloss_hf.workflows.presets import PRESET_NAMES, load_preset
-from dloss_hf.workflows.run_config import _GROUPS, RunConfig, config_from_flags, run_parser
+from dloss_hf.workflows.run_config import RunConfig, config_from_flags, run_parser
+from dloss_hf.workflows.run_flags import all_groups
 
 
 def from_flags(*flags):
@@ -22,13 +24,15 @@ def file(tmp_path):
 
 
 def test_no_two_groups_share_a_name():
-    names = [item.name for group in _GROUPS for item in fields(group)]
+    names = [item.name for group in all_groups() for item in fields(group)]
     assert len(names) == len(set(names))
 
 
 def test_flags_beat_the_file_which_beats_the_preset(file):
     path = file("preset: merlin\nlora_r: 8\nlora_alpha: 4\norgan_rows: true\n")
-    config = from_flags("--config", path, "--lora-alpha", 2, "--organ-rows", "false", "--data", "a", "--data", "b")
+    config = from_flags(
+        "--config", path, "--lora-alpha", 2, "--organ-rows", "false", "--data", "a", "--data", "b"
+    )
     assert (config.model.lora_dropout, config.model.lora_r, config.model.lora_alpha) == (0.1, 8, 2)
     assert config.data.organ_rows is False
     assert config.data.data == ["a", "b"]
@@ -53,7 +57,9 @@ def test_the_baseline_of_a_file_or_preset_has_no_diagnostic_term(file):
 
 
 def test_values_are_read_as_people_type_them(file):
-    config = RunConfig.load(file("\ufeffLearning-Rate: 1e-4\r\nsave_strategy: no\r\nlora_targets: q_proj\r\n"))
+    config = RunConfig.load(
+        file("\ufeffLearning-Rate: 1e-4\r\nsave_strategy: no\r\nlora_targets: q_proj\r\n")
+    )
     assert config.settings == {"learning_rate": 1e-4, "save_strategy": "no", "lora_targets": ["q_proj"]}
 
 
@@ -116,6 +122,19 @@ def test_a_setting_turns_on_the_schedule_that_it_needs(tmp_path, settings, evalu
     assert (arguments.eval_strategy, arguments.save_strategy) == (evaluation, saving)
 
 
-def test_the_help_lists_every_kind_of_setting():
-    text = run_parser().format_help()
-    assert all(flag in text for flag in ("--lambda-pos", "--push-to-hub", "--encoder", "--text-column"))
+def test_the_short_help_names_only_real_flags_and_the_long_one_adds_the_trainers(capsys):
+    listed = {}
+    for flag in ("--help", "--help-all"):
+        with pytest.raises(SystemExit):
+            from_flags(flag)
+        listed[flag] = set(re.findall(r"(?<!\S)--[a-z_-]*[a-z](?![\w-])", capsys.readouterr().out))
+    assert {"--lambda-pos", "--encoder", "--text-column", "--output-dir"} < listed["--help"]
+    assert listed["--help"] < listed["--help-all"]
+    assert "--gradient-checkpointing" in listed["--help-all"] - listed["--help"]
+
+
+def test_a_switch_works_bare_and_a_mistyped_flag_is_corrected(capsys):
+    assert from_flags("--disable-tqdm", "--seed", 1).settings == {"disable_tqdm": True, "seed": 1}
+    with pytest.raises(SystemExit, match="2"):
+        from_flags("--lamda-pos", 1)
+    assert "'--lambda-pos'" in capsys.readouterr().err

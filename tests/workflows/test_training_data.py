@@ -81,7 +81,9 @@ def test_pooled_tables_keep_their_ids_apart(tmp_path, rows, csv):
 
 def test_the_scans_of_a_study_share_its_report(csv):
     scans = [("a", "s1", NORMAL), ("b", "s1", ""), ("c", "s2", "")]
-    table = csv([{"id": name, "exam": exam, "image": f"{name}.png", "text": text} for name, exam, text in scans])
+    table = csv(
+        [{"id": name, "exam": exam, "image": f"{name}.png", "text": text} for name, exam, text in scans]
+    )
     assert column(read(table, study_column="exam"), "id", "text") == [("a", NORMAL), ("b", NORMAL)]
     assert column(read(table, id_column="exam"), "id", "text") == [("s1", NORMAL), ("s1#2", NORMAL)]
 
@@ -90,7 +92,10 @@ def test_the_scans_of_a_study_share_its_report(csv):
 def test_a_hold_out_takes_whole_groups_whatever_the_order(csv, kind):
     rows = [{"id": n, "group": n // 3, "image": f"{n}.png", "text": NORMAL} for n in range(60)]
     held = [
-        {int(row["id"]) for row in read(csv(order), validation_fraction=0.2, **{kind: "group"}).of("validation")}
+        {
+            int(row["id"])
+            for row in read(csv(order), validation_fraction=0.2, **{kind: "group"}).of("validation")
+        }
         for order in (rows, rows[::-1])
     ]
     assert held[0] == held[1]
@@ -137,7 +142,11 @@ def test_label_columns_are_found_by_study_and_cut_down_to_each_organ(rows, csv):
 
 def test_a_reports_own_concept_lists_follow_their_organs(rows, csv):
     data = read(csv([{**rows[1], "supported": json.dumps(["cardiomegaly", "nodule"])}]), organ_rows=True)
-    assert column(data, "organ", "supported") == [("lungs", ["nodule"]), ("pleura", []), ("heart", ["cardiomegaly"])]
+    assert column(data, "organ", "supported") == [
+        ("lungs", ["nodule"]),
+        ("pleura", []),
+        ("heart", ["cardiomegaly"]),
+    ]
 
 
 @pytest.mark.parametrize(
@@ -174,12 +183,24 @@ def test_organ_rows_and_whole_reports_are_not_mixed_in_silence(rows, csv):
 
 
 def test_a_blank_cell_is_an_empty_list_of_concepts(rows, csv):
-    data = read(csv([{**rows[1], "supported": "", "unsupported": ""}, {**rows[3], "supported": "[]", "unsupported": "[]"}]))
+    data = read(
+        csv(
+            [
+                {**rows[1], "supported": "", "unsupported": ""},
+                {**rows[3], "supported": "[]", "unsupported": "[]"},
+            ]
+        )
+    )
     assert column(data, "supported", "unsupported") == [([], []), ([], [])]
 
 
 def test_an_assembled_report_says_which_organ_each_line_is_about():
-    texts = {"liver": "Small cyst.", "spleen": "The spleen is normal.", "kidneys": "Unremarkable.", "colon": ""}
+    texts = {
+        "liver": "Small cyst.",
+        "spleen": "The spleen is normal.",
+        "kidneys": "Unremarkable.",
+        "colon": "",
+    }
     assert assemble_report(texts, ConceptVocabulary.from_pretrained("abdominal-ct")) == (
         "Liver: Small cyst.\nThe spleen is normal.\nKidneys: Unremarkable."
     )

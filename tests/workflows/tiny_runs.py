@@ -4,11 +4,11 @@ import csv
 import json
 
 import numpy as np
+from PIL import Image
 
 from dloss_hf.cli.main import main
 from dloss_hf.models.prompts import ORGAN_PROMPT, REPORT_PROMPT
 from dloss_hf.models.tiny import save_tiny_model
-from PIL import Image
 
 NORMAL = "The heart is normal in size. The lungs are clear."
 ABNORMAL = "There is cardiomegaly. The lungs are clear. There is a small pleural effusion."
