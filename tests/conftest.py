@@ -16,3 +16,11 @@ def public_data():
     if not folder:
         pytest.skip("DLOSS_TEST_DATA is not set")
     return Path(folder)
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path_factory):
+    from tests.loopback_hub import loopback_hub
+
+    with loopback_hub(monkeypatch, tmp_path_factory.mktemp("hub-cache")) as server:
+        yield server
