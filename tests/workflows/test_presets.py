@@ -33,23 +33,28 @@ def test_each_preset_trains_a_step_at_its_real_feature_shape(tmp_path, name):
         tmp_path / "decoder", "qwen2" if "Qwen" in load_preset(name).paper["decoder"] else "llama"
     )
     files = {"data": tmp_path / "t.csv", "output_dir": tmp_path / "run", "decoder": decoder}
-    config = RunConfig.load(
-        preset=name, encoder="features", max_steps=1, warmup_steps=0, logging_steps=1, **files
-    )
+    one_step = {"max_steps": 1, "warmup_steps": 0, "logging_steps": 1}
+    # With head="fused", a model that the fused head cannot serve is an error.
+    config = RunConfig.load(preset=name, encoder="features", head="fused", **one_step, **files)
     run = prepare_run(config)
     model = run.trainer.model
     before = {key: weight.detach().clone() for key, weight in model.named_parameters()}
+    batch = run.collator(list(run.trainer.train_dataset))
+    with torch.no_grad():
+        own_cross_entropy = model(**batch).loss.item()
 
     run.train()
 
     lora, loss = model.config.lora, config.loss
     used = (lora["r"], lora["lora_alpha"], lora["lora_dropout"], len(lora["target_modules"]))
     assert (*used, loss.lambda_pos, loss.lambda_neg) == PUBLISHED[name]
-    batch = run.collator(list(run.trainer.train_dataset))
     assert batch["features"].shape == (2, vectors, width)
     logged = run.trainer.state.log_history[0]
     assert logged["dloss_coverage"] == 1
-    assert min(logged["ce_loss"], logged["dloss_pos"], logged["dloss_neg"]) > 0
+    assert logged["ce_loss"] == pytest.approx(own_cross_entropy, rel=1e-5)
+    assert logged["dloss_neg"] < 0 < logged["dloss_pos"]  # the unsupported term is the log of a small mass
+    added = loss.lambda_pos * logged["dloss_pos"] + loss.lambda_neg * logged["dloss_neg"]
+    assert logged["loss"] - logged["ce_loss"] == pytest.approx(added, abs=2e-6)
     moved = {key for key, weight in model.named_parameters() if not torch.equal(weight, before[key])}
     assert moved >= {"projector.output.weight", *(key for key in before if "lora_B" in key)}
     assert all("lora_" in key or key.startswith("projector.") for key in moved)

@@ -172,7 +172,7 @@ def test_organ_rows_on_features_share_one_store(config, tmp_path):
     for row in rows:
         row["features"] = row.pop("image").replace("images/", "").replace(".png", ".npy")
         np.save(tmp_path / row["features"], np.random.default_rng(row["id"]).random((2, 8), dtype="float32"))
-    settings = {"encoder": "precomputed", "organ_rows": True, "concepts": "chest-xray", "max_steps": 2}
+    settings = {"encoder": "features", "organ_rows": True, "concepts": "chest-xray", "max_steps": 2}
     RunConfig(settings | {"data": write_rows(tmp_path / "rows.jsonl", rows)}).save(tmp_path / "run.yaml")
     folder = tmp_path / "search"
     assert main(command(tmp_path / "run.yaml", folder, "--grid", "tau=4")) == 0
