@@ -26,9 +26,18 @@ class Evidence:
         self._is_extreme = not wording.extreme.isdisjoint(words)
         harmless = (*wording.not_abnormal.find(words), *reading.others, *wording.regions.find(words))
         self._explained = reading.named_words.union(*(range(match.first, match.last) for match in harmless))
+        organs = {organ for site in reading.sites for organ in site.value}
+        if organs and organs <= wording.digestive_organs:
+            self._explained |= {at for at, word in enumerate(words) if word in wording.digestive_contents}
         self._normal = {at for at, word in enumerate(words) if word in wording.normal}
         self._normal.update(match.last - 1 for match in reading.mentions if match.value.concept == NORMAL)
         self._normal.update(match.first for match in reading.mentions if match.value.concept == NORMAL)
+        # "A normal lobulated contour" is normal, whatever "lobulated" means alone.
+        self._normal_adjectives = {
+            at
+            for at, word in enumerate(words)
+            if word == "normal" and words[at - 1 : at] in (["a"], ["the"], ["its"])
+        }
         # Words that state, outside the vocabulary, something abnormal.
         self.words = {*self._known_words(), *self._unknown_words(), *self._large_sizes()}
 
@@ -53,8 +62,11 @@ class Evidence:
             for first, last in spans
             if last - 1 not in self._explained
             and last - 1 not in reading.finding_words
+            and first - 1 not in self._normal_adjectives
             and self._is_stated(first, last)
         ]
+        # "No mass at the anastomosis" denies the mass, and not the surgery.
+        found += [match.first for match in wording.surgical_sites.find(words)]
         # The tagger reads "is absent" as a negation, which it is unless an organ is its subject.
         site_ends = {site.last for site in reading.sites}
         for at, word in enumerate(words):
@@ -80,7 +92,9 @@ class Evidence:
     def _large_sizes(self) -> list[int]:
         """As in "the spleen measures 17 cm", where the report passes no verdict of its own."""
         found = []
-        for _, last, limit in () if self._normal else self._reading.wording.largest_normal_mm.find(self._reading.words):
+        for _, last, limit in (
+            () if self._normal else self._reading.wording.largest_normal_mm.find(self._reading.words)
+        ):
             size = _SIZE.match(" ".join(self._reading.words[last : last + 7]))
             if size and float(size[1]) * (10 if size[2] == "cm" else 1) > limit:
                 found.append(last)
@@ -121,4 +135,6 @@ class Evidence:
         word = reading.words[at]
         if at in self._explained or at in reading.finding_words or word in reading.wording.neutral:
             return False
+        if reading.words[at + 1 : at + 2] in (["no"], ["nothing"], ["neither"]):
+            return False  # a verb: "the liver harbors no lesion"
         return word.isalpha() and not _NO_FINDING.fullmatch(word) and self._is_stated(at, at + 1)

@@ -98,7 +98,10 @@ def _pieces(reading: Reading, evidence: Evidence) -> list[Clause]:
     for other in reading.others:
         piece_at(other.first).names_other = True
     for at in evidence.words:
-        piece_at(at).has_unlisted_finding = True
+        # "Status post" parts two pieces, and speaks of the later one.
+        holder = piece_at(at)
+        index = bisect_right(firsts, at)
+        (pieces[index] if holder.last <= at and index < len(pieces) else holder).has_unlisted_finding = True
     named_in: dict[str, list[int]] = {}
     for site in reading.sites:
         for organ in site.value:
@@ -123,6 +126,8 @@ def _pieces(reading: Reading, evidence: Evidence) -> list[Clause]:
 def _can_cut(reading: Reading, clause: Clause, segment: Segment, piece: Clause, speaker: Clause) -> bool:
     if not clause.says_something or piece.first >= piece.last or not segment.joint.isdisjoint("(:/"):
         return False
+    if reading.words[piece.first] in reading.rules.verbs and "there" not in segment.joint:
+        return False  # "but shows a mass" needs the subject before it
     scope = reading.scopes.scope_at(piece.first)
     if scope and scope.trigger.first < piece.first:
         return False  # an item of a negated or hedged list

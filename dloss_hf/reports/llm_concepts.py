@@ -37,8 +37,6 @@ def group_with_llm(phrases: Phrases, vocabulary: ConceptVocabulary, llm: LlmClie
     return proposals
 
 
-
-
 def _checked_groups(reply: Any, phrases: Collection[str], known: list[str]) -> dict[str, list[str]]:
     if not isinstance(reply, dict) or reply.keys() != set(phrases):
         raise NoAnswer(MALFORMED)

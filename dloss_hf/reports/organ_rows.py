@@ -149,6 +149,8 @@ class _Splitter:
                 listed = [said for said in statements if said.concepts]
                 return [said for said in listed or statements if said.organ in recent] or listed or statements
             return statements
+        if facts.usual_organs and not facts.names_other and not (recent and previous[-1].abnormal):
+            return self._about(text, facts.usual_organs)
         if facts.names_other or facts.names_region or not recent:
             return []
         statements = self._about(text, recent)

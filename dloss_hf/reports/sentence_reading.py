@@ -35,6 +35,7 @@ class Reading:
             for match in self.wording.other_structures.find(self.words)
             if not any(at in self.named_words or at in self.finding_words for at in range(*match[:2]))
         ]
+        self.mentions = self._without_bystanders(named)
 
     def span(self, first: int, last: int) -> tuple[int, int]:
         return self.tokens[first].start(), self.tokens[last - 1].end()
@@ -56,9 +57,10 @@ class Reading:
             organs_at.setdefault((start, end), []).append(organ)
         named = [self._match(start, end, organs) for (start, end), organs in organs_at.items()]
         taken = _covered(named)
+        false_names = _covered(self.wording.false_names.find(self.words))
         for first, last, names in self.wording.indirect_names.find(self.words):
             organs = [organ for name in names for organ, _, _ in vocabulary.organ_spans(name)]
-            if organs and first not in taken:
+            if organs and first not in taken and first not in false_names:
                 named.append(Match(first, last, organs))
         return sorted(named, key=lambda match: match.first)
 
@@ -76,11 +78,32 @@ class Reading:
                 if words[at - 1] in self.rules.separators or words[at - 1] in self.rules.verbs:
                     break
                 at -= 1
-            if at not in landmark_ends:
+            if at not in landmark_ends or words[site.first] in wording.landmarks_within:
                 subjects.append(site)
-            elif words[site.last : site.last + 1] == ["or"]:
+            elif self._list_goes_on(site.last):
                 landmark_ends.add(site.last + 1)
         return subjects
+
+    def _list_goes_on(self, at: int) -> bool:
+        """As in "around the liver and spleen", but not "abuts the liver and the spleen is normal"."""
+        joint = self.words[at] if at < len(self.words) else ""
+        if joint not in self.rules.and_words:
+            return joint in self.rules.or_words
+        ahead = self.words[at + 1 : at + 1 + _WORDS_AFTER_LANDMARK]
+        return self.rules.verbs.isdisjoint(ahead) and self.wording.normal.isdisjoint(ahead)
+
+    def _without_bystanders(self, named: list[Match]) -> list[Match]:
+        """In "an ovarian mass displaces the bladder", the mass is not the bladder's."""
+        subjects = {organ for site in self.sites for organ in site.value}
+        bystanders = {organ for site in named for organ in site.value} - subjects
+        if not bystanders or not (subjects or self.others):
+            return self.mentions
+        return [
+            match
+            for match in self.mentions
+            if match.value.organ not in bystanders
+            or tuple(self.words[match.first : match.last]) not in self.rules.generic_findings
+        ]
 
 
 def _covered(matches: Sequence[Match]) -> set[int]:

@@ -27,6 +27,7 @@ class SentenceFacts(NamedTuple):
     names_region: bool
     refers_back: bool
     opens_with_organ: bool
+    usual_organs: list[str]  # "diverticula" are the colon's unless the report says otherwise
 
 
 def read_sentence(text: str, vocabulary: ConceptVocabulary, about: str | None = None) -> SentenceFacts:
@@ -50,6 +51,7 @@ def read_sentence(text: str, vocabulary: ConceptVocabulary, about: str | None = 
         names_region=bool(reading.wording.regions.find(reading.words)),
         refers_back=not reading.wording.back_references.isdisjoint(reading.words),
         opens_with_organ=opening is not None and reading.rules.filler_words.issuperset(opening),
+        usual_organs=sorted(vocabulary.organs.keys() & map(reading.wording.usual_organs.get, reading.words)),
     )
 
 

@@ -30,6 +30,12 @@ class Wording:
         self.this_study = phrases("this_study")
         self.limitations = phrases("limitations")
         self.landmarks = phrases("landmarks")
+        self.landmarks_within = words("landmarks_within")
+        self.false_names = phrases("false_names")
+        self.surgical_sites = phrases("surgical_sites")
+        self.digestive_organs = frozenset(data["digestive_organs"])
+        self.digestive_contents = words("digestive_contents")
+        self.usual_organs = {rules.fold(word): organ for word, organ in data["usual_organs"].items()}
         self.regions = phrases("regions")
         self.not_abnormal = phrases("not_abnormal")
         self.abnormal = phrases("abnormal_words")
