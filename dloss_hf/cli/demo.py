@@ -8,8 +8,6 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from dloss_hf.workflows.demo import DemoResult
 
-_SHOWN = 3
-
 
 def run(argv: list[str]) -> None:
     parser = argparse.ArgumentParser(
@@ -51,8 +49,8 @@ def _print_counts(result: "DemoResult") -> None:
 
 
 def _print_reports(result: "DemoResult") -> None:
-    print(f"\nThe first {_SHOWN} test images with a finding:")
-    for study in [study for study in result.studies if study.drawn][:_SHOWN]:
+    print("\nThe first test image of each finding:")
+    for study in result.first_of_each_finding():
         print(f"\n  {'Drawn':<15}{', '.join(sorted(study.drawn))}")
         for name, report in {"Reference": study.reference, **study.reports}.items():
             print(f"  {name:<15}{report}")

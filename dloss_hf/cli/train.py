@@ -14,7 +14,9 @@ def run(argv: list[str]) -> None:
 
     from dloss_hf.workflows.train import train
 
-    arguments = train(config).trainer.args
-    if arguments.process_index == 0:
-        folder = arguments.output_dir
+    trainer = train(config).trainer
+    if trainer.is_world_process_zero():
+        folder = trainer.args.output_dir
+        if trainer.args.push_to_hub:
+            print(f"Pushed to {trainer.hub_model_id}.")
         print(f"Saved to {folder}. Next: dloss-hf generate --model {folder} --data TABLE --out reports.jsonl")

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -36,31 +36,45 @@ class Decoding:
                 raise DlossError(f"{name} must be at least {least}, not {value}.")
 
 
+class Written(NamedTuple):
+    text: str
+    is_cut: bool  # by `max_new_tokens`, before the model ended it
+
+
 def generate_reports(
     model: Any,
     collator: PromptCollator,
     examples: Sequence[Mapping[str, Any]],
     decoding: Decoding | None = None,
 ) -> Iterator[str]:
+    """`write_reports`, as text alone."""
+    return (report.text for report in write_reports(model, collator, examples, decoding))
+
+
+def write_reports(
+    model: Any,
+    collator: PromptCollator,
+    examples: Sequence[Mapping[str, Any]],
+    decoding: Decoding | None = None,
+) -> Iterator[Written]:
     """One report per example, in order. The model is left in the mode, training or not, that it was in."""
     decoding = decoding or Decoding()
+    stops = sorted({collator.stop_token_id, collator.tokenizer.eos_token_id} - {None})
     for start in range(0, len(examples), decoding.batch_size):
         batch = collator.prompts(examples[start : start + decoding.batch_size])
-        written = _generate(model, collator, batch, decoding)
-        yield from (
-            text.strip() for text in collator.tokenizer.batch_decode(written, skip_special_tokens=True)
-        )
+        for ids in _generate(model, collator, batch, decoding, stops).tolist():
+            text = collator.tokenizer.decode(ids, skip_special_tokens=True)
+            yield Written(text.strip(), is_cut=set(stops).isdisjoint(ids))
 
 
 @torch.no_grad()
 def _generate(
-    model: Any, collator: PromptCollator, batch: dict[str, torch.Tensor], decoding: Decoding
+    model: Any, collator: PromptCollator, batch: dict[str, torch.Tensor], decoding: Decoding, stops: list[int]
 ) -> torch.Tensor:
     """The new tokens alone, [B, T]."""
     weight = model.get_input_embeddings().weight
     batch = {name: tensor.to(weight.device) for name, tensor in batch.items()}
     is_half = weight.dtype in (torch.float16, torch.bfloat16)
-    stops = {collator.stop_token_id, collator.tokenizer.eos_token_id} - {None}
     was_training = model.training
     model.eval()
     try:
@@ -73,7 +87,7 @@ def _generate(
                 num_beams=decoding.num_beams,
                 max_new_tokens=decoding.max_new_tokens,
                 no_repeat_ngram_size=decoding.no_repeat_ngram_size,
-                eos_token_id=sorted(stops),
+                eos_token_id=stops,
                 pad_token_id=collator.tokenizer.pad_token_id,
             )
     finally:

@@ -55,6 +55,11 @@ class DemoResult:
     def drawn(self, finding: str | None = None) -> int:
         return sum(len(_only(study.drawn, finding)) for study in self.studies)
 
+    def first_of_each_finding(self) -> list[Study]:
+        """Chosen by what was drawn, never by what either arm wrote."""
+        first = {finding: study for study in reversed(self.studies) for finding in study.drawn}
+        return [study for study in self.studies if any(study is chosen for chosen in first.values())]
+
 
 def run_demo(folder: str | Path, *, steps: int = STEPS, seed: int = 0, studies: int = 2000) -> DemoResult:
     """Trains on four fifths of `studies` and tests on the rest. Everything is written under `folder`."""

@@ -92,6 +92,11 @@ class ExampleReader:
         for role, given in asdict(self.columns).items():
             guesses = [name for name in (self.trained_on.get(role), *_USUAL_NAMES.get(role, ())) if name]
             names[role] = table.column(given) if given else table.find(*guesses)
+        if names["image_column"] and names["image_column"] == names["text_column"]:
+            raise DlossError(
+                f"{table.path}: the column {names['text_column']!r} cannot hold both the scans and the reports. "
+                "Check --image-column and --text-column."
+            )
         # Without paths, only an id ties a row to its stored features.
         needs_ids = self.has_store and not names["image_column"]
         needs = {"text_column": self.needs_text, "image_column": not self.has_store, "id_column": needs_ids}

@@ -17,7 +17,7 @@ from dloss_hf.files.progress import with_progress
 from dloss_hf.files.tables import write_jsonl
 from dloss_hf.imaging.settings import PRECOMPUTED
 from dloss_hf.imaging.store import is_store
-from dloss_hf.models.generation import Decoding, PromptCollator, generate_reports
+from dloss_hf.models.generation import Decoding, PromptCollator, write_reports
 from dloss_hf.models.loading import best_device
 from dloss_hf.models.prompts import PromptTemplate
 from dloss_hf.workflows import feature_runs, image_runs
@@ -80,7 +80,7 @@ def generate(
         files.append(list(_assembled(rows, examples, written, vocabulary)))
     if 0 < (lacking := sum(not example["text"] for example in examples)) < len(examples):
         print(
-            f"{lacking:,} rows have no reference. To score {out}, add --skip-unreferenced.", file=sys.stderr
+            f"Rows with no reference: {lacking:,}. To score {out}, add --skip-unreferenced.", file=sys.stderr
         )
     return {
         path: write_jsonl(path, (_output_row(*pair, len(tables) > 1, options.keep_columns) for pair in pairs))
@@ -192,9 +192,16 @@ def _whole_reports(rows: list[Example]) -> list[Example]:
 def _write_reports(
     model: Any, collator: PromptCollator, examples: Sequence[Example], decoding: Decoding
 ) -> list[str]:
-    return list(
-        with_progress(generate_reports(model, collator, examples, decoding), "Writing", len(examples))
+    reports = list(
+        with_progress(write_reports(model, collator, examples, decoding), "Writing", len(examples))
     )
+    if cut := sum(report.is_cut for report in reports):
+        print(
+            f"{cut:,} of {len(reports):,} reports had not ended at {decoding.max_new_tokens} tokens, and are "
+            "cut there. Raise --max-new-tokens or, if they repeat themselves, train for longer.",
+            file=sys.stderr,
+        )
+    return [report.text for report in reports]
 
 
 def _assembled(

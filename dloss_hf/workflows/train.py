@@ -23,6 +23,7 @@ from dloss_hf.workflows.output_folder import (
     checkpoint_to_resume,
 )
 from dloss_hf.workflows.processes import first_process_first, say
+from dloss_hf.workflows.pushing import check_can_push, hub_failure_meaning
 from dloss_hf.workflows.run_config import RunConfig
 from dloss_hf.workflows.saved_run import SavedRun, SaveRunCallback, check_same_run
 from dloss_hf.workflows.splits import TRAIN, VALIDATION
@@ -45,7 +46,10 @@ class Run:
         self.trainer.save_state()
         if arguments.should_save:
             self.saved.save(folder)
-        self.trainer.save_model()  # which also pushes, under `push_to_hub`
+        self.trainer.save_model(_internal_call=True)  # The flag keeps it from pushing.
+        if arguments.push_to_hub:
+            with hub_failure_meaning(f"The model is saved in {folder}."):
+                self.trainer.push_to_hub()
 
 
 def train(config: RunConfig, *, callbacks: Sequence[TrainerCallback] = ()) -> Run:
@@ -62,6 +66,7 @@ def prepare_run(config: RunConfig, *, callbacks: Sequence[TrainerCallback] = ())
     if arguments.process_index != 0:
         disable_progress_bar()
     data = _read_data(config, arguments)
+    check_can_push(arguments)
     store = _embed(config, data, arguments) if config.reads_features else None
     saved = _describe_run(config, data, arguments, store)
     if arguments.resume_from_checkpoint:
@@ -96,7 +101,8 @@ def prepare_run(config: RunConfig, *, callbacks: Sequence[TrainerCallback] = ())
 def _report_scores(run: Run, vocabulary: ConceptVocabulary, limit: int | None) -> TrainerCallback:
     described = [example for example in run.validation if example["text"]]
     scans = set(list(dict.fromkeys(example["id"] for example in described))[:limit])
-    decoding = Decoding(batch_size=run.trainer.args.per_device_eval_batch_size)
+    longest = min(Decoding.max_new_tokens, run.saved.max_report_tokens + 1)
+    decoding = Decoding(batch_size=run.trainer.args.per_device_eval_batch_size, max_new_tokens=longest)
     return ReportScoresCallback(
         run.trainer,
         [example for example in described if example["id"] in scans],

@@ -7,8 +7,11 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from dloss_hf import DiagnosticLossConfig
+from dloss_hf.cli.main import main
 from dloss_hf.evaluation.evaluate import evaluate_reports
 from dloss_hf.files.tables import write_jsonl
+from tests.loopback_hub import loopback_hub
 from tests.workflows import tiny_runs
 from tests.workflows.tiny_runs import ABNORMAL, NORMAL, generate, logged, read_jsonl, train, write_csv
 
@@ -39,24 +42,29 @@ def test_a_run_logs_each_term_and_saves_lora_with_the_projector(trained):
     steps = [entry for entry in logged(trained) if "loss" in entry]
     assert len(steps) == 4
     assert all(entry["dloss_coverage"] == 1 and entry["ce_loss"] > 0 for entry in steps)
-    assert all(
-        max(entry[key] for entry in steps) > 0 for key in ("dloss_pos", "dloss_neg", "dloss_grounding")
-    )
+    loss = DiagnosticLossConfig.from_pretrained(trained)
+    for entry in steps:
+        terms = [
+            getattr(loss, f"lambda_{t}") * entry[f"dloss_{t}"] for t in ("pos", "neg", "clause", "grounding")
+        ]
+        assert terms[0] > 0 > terms[1]  # The unsupported term is a logit.
+        assert entry["loss"] == pytest.approx(entry["ce_loss"] + sum(terms), abs=1e-3)
     names = load_file(trained / ADAPTER)
     assert any("multi_modal_projector" in name for name in names)
     assert not any("vision_tower" in name for name in names)
 
 
-def test_generate_writes_the_test_split_from_the_output_or_a_checkpoint(trained, table, tmp_path):
+def test_generate_writes_the_test_split_from_the_output_or_a_checkpoint(trained, table, tmp_path, capsys):
     for number, source in enumerate((trained, trained / "checkpoint-4")):
         assert generate(model=source, data=table, out=tmp_path / f"{number}.jsonl") == 0
+    assert "2 of 2 reports had not ended at 3 tokens" in capsys.readouterr().err
     rows = read_jsonl(tmp_path / "0.jsonl")
     assert rows == read_jsonl(tmp_path / "1.jsonl")
     assert [(row["id"], row["reference"]) for row in rows] == [("010", NORMAL), ("011", ABNORMAL)]
     assert evaluate_reports(tmp_path / "0.jsonl", metrics="none", concepts="chest-xray")["studies"] == 2
 
 
-def test_a_model_learns_to_read_the_image_and_generate_uses_the_saved_prompt(model, tmp_path):
+def test_a_model_learns_to_read_the_image_and_generate_uses_the_saved_prompt(model, tmp_path, capsys):
     rows = [{**row, "why": "Cough."} for row in tiny_runs.rows(tmp_path)]
     settings = {"prompt": "{why} Report:", "lora_r": 0, "max_steps": 60, "learning_rate": 5e-3}
     assert (
@@ -69,6 +77,7 @@ def test_a_model_learns_to_read_the_image_and_generate_uses_the_saved_prompt(mod
         {"id": "1", "prediction": ABNORMAL},
         {"id": "2", "prediction": NORMAL},
     ]
+    assert "had not ended" not in capsys.readouterr().err
     unprompted = write_csv(tmp_path / "new.csv", [{"image": "11.png"}])
     assert generate(model=tmp_path / "o", data=unprompted, out=tmp_path / "q.jsonl") == 1
 
@@ -91,7 +100,7 @@ def test_a_resumed_run_ends_as_the_straight_one_did(trained, model, table, tmp_p
     assert train(**run, resume_from_checkpoint="last", prompt="Another.") == 1
     assert "was trained with prompt" in capsys.readouterr().err
     assert train(**run, resume_from_checkpoint="last") == 0
-    assert "'epoch': '0.5'" not in capsys.readouterr().out
+    assert capsys.readouterr().out.count("'ce_loss'") == 2
     assert logged(tmp_path)[:2] == logged(trained)[:2]
     torch.testing.assert_close(load_file(tmp_path / ADAPTER), load_file(trained / ADAPTER))
 
@@ -123,6 +132,50 @@ def test_organ_rows_and_several_images_a_row_train_and_generate(model, tmp_path)
         ("heart", "The heart is normal in size."),
     ]
     assert [row["reference"] for row in read_jsonl(tmp_path / "p.reports.jsonl")] == [NORMAL]
+
+
+def test_the_rows_of_prepare_train_as_organ_rows_do(model, table, tmp_path):
+    rows = tmp_path / "elsewhere" / "rows.jsonl"
+    assert (
+        main(["prepare", str(table), "--concepts", "chest-xray", "--text-column", "text", "--out", str(rows)])
+        == 0
+    )
+    assert train(model=model, data=rows, output_dir=tmp_path / "a") == 0
+    assert train(model=model, data=table, output_dir=tmp_path / "b", organ_rows=True) == 0
+    torch.testing.assert_close(load_file(tmp_path / "a" / ADAPTER), load_file(tmp_path / "b" / ADAPTER))
+
+
+def test_a_push_is_private_and_generate_reads_it_by_its_id(model, table, tmp_path, monkeypatch):
+    out = tmp_path / "o"
+    out.mkdir()
+    (out / "predictions.jsonl").write_text(NORMAL)
+    with loopback_hub(monkeypatch, tmp_path / "cache") as hub:
+        flags = {"push_to_hub": True, "hub_model_id": "lab/reports", "save_strategy": "epoch"}
+        assert train(model=model, data=table, output_dir=out, organ_rows=True, **flags) == 0
+        assert generate(model="lab/reports", data=table, out=tmp_path / "hub.jsonl") == 0
+    pushed = hub.repositories["lab/reports"]
+    assert pushed.private
+    assert pushed.files[ADAPTER] == (out / ADAPTER).read_bytes()
+    assert not {"predictions.jsonl", "training_args.bin"} & set(pushed.files)
+    assert not any(NORMAL.encode() in content for content in pushed.files.values())
+    assert generate(model=out, data=table, out=tmp_path / "local.jsonl") == 0
+    assert read_jsonl(tmp_path / "hub.jsonl") == read_jsonl(tmp_path / "local.jsonl")
+
+
+def test_a_hub_that_fails_is_one_message_and_costs_no_training(model, table, tmp_path, monkeypatch, capsys):
+    def hang_up(handler, *_):
+        handler.close_connection = True
+
+    run = {"model": model, "data": table, "output_dir": tmp_path / "o", "push_to_hub": True}
+    with loopback_hub(monkeypatch, tmp_path / "cache") as hub:
+        with monkeypatch.context() as patch:
+            patch.setattr(hub.RequestHandlerClass, "_create", hang_up)
+            assert train(**run) == 1
+        assert "to train on" not in capsys.readouterr().err
+        monkeypatch.setattr(hub.RequestHandlerClass, "_commit", hang_up)
+        assert train(**run) == 1
+        assert f"is saved in {tmp_path / 'o'}" in capsys.readouterr().err
+    assert generate(model=tmp_path / "o", data=table, out=tmp_path / "p.jsonl") == 0
 
 
 def test_the_users_labels_replace_the_taggers(model, table, tmp_path):
@@ -170,7 +223,7 @@ def test_validation_reports_choose_the_best_checkpoint(model, table, tmp_path):
         ({"image": "gone.png"}, {}, "row 2: {folder}/gone.png does not exist"),
         ({"image": "t.csv"}, {}, "row 2: {folder}/t.csv cannot be opened as an image"),
         ({"text": "See <image> here."}, {}, "row 2: the report holds the model's token <image>"),
-        ({}, {"image_column": "text"}, "--image-column names their column"),
+        ({}, {"image_column": "text"}, "cannot hold both the scans and the reports"),
         ({}, {"model": "."}, "could not be loaded"),
         ({}, {"resume_from_checkpoint": "nowhere"}, "nowhere is not a checkpoint"),
         ({}, {"eval_strategy": "steps", "split_column": "part"}, "needs validation"),

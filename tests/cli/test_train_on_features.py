@@ -1,6 +1,7 @@
 """`train` and `generate` on frozen features."""
 
 import shutil
+import socket
 import subprocess
 import sys
 
@@ -16,6 +17,7 @@ from dloss_hf.files.tables import write_jsonl
 from dloss_hf.imaging.store import FeatureStore
 from dloss_hf.workflows.phantom import write_phantoms
 from dloss_hf.workflows.presets import PRESET_NAMES
+from tests.loopback_hub import loopback_hub
 from tests.models import tiny_families
 from tests.workflows import tiny_runs
 from tests.workflows.tiny_runs import (
@@ -175,11 +177,31 @@ def test_a_resumed_run_ends_as_the_straight_one_did(table, tmp_path):
 def test_two_processes_embed_and_print_once_and_train_as_one_does(table, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HOME", str(tmp_path / "home"))
     run = {"data": table, "optim": "sgd", "learning_rate": 0.1, "warmup_steps": 0}
+    run |= {"score_validation": True, "max_report_tokens": 24, "save_strategy": "epoch"}
     assert train(**run, output_dir=tmp_path / "one", per_device_train_batch_size=8) == 0
     words = tiny_runs.train_words(**run, output_dir=tmp_path / "two", per_device_train_batch_size=4)
-    launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"]
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    # Without --multi_gpu, Accelerate starts one process unless it has MPI.
+    launch = [sys.executable, "-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes", "2"]
+    launch += ["--main_process_port", str(port)]
     done = subprocess.run([*launch, "-m", "dloss_hf", *words], capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr
     output = done.stdout + done.stderr
     assert [output.count(line) for line in ("Embedded 10 scans", "8 to train on", "Saved to")] == [1, 1, 1]
     torch.testing.assert_close(load_file(tmp_path / "one" / WEIGHTS), load_file(tmp_path / "two" / WEIGHTS))
+    assert (
+        logged(tmp_path / "two")[2]["eval_distinct_share"]
+        == logged(tmp_path / "one")[2]["eval_distinct_share"]
+    )
+
+
+def test_a_pushed_model_reads_new_images_by_its_id(table, tmp_path, monkeypatch):
+    with loopback_hub(monkeypatch, tmp_path / "cache") as hub:
+        assert train(data=table, output_dir=tmp_path / "o", push_to_hub=True) == 0
+        assert generate(model="user/o", data=table, out=tmp_path / "hub.jsonl") == 0
+    assert not any(
+        "/" in name for name in hub.repositories["user/o"].files
+    )  # The patients' features stay here.
+    assert generate(model=tmp_path / "o", data=table, out=tmp_path / "local.jsonl") == 0
+    assert read_jsonl(tmp_path / "hub.jsonl") == read_jsonl(tmp_path / "local.jsonl")

@@ -1,0 +1,57 @@
+from functools import partial
+
+import huggingface_hub.constants
+import pytest
+
+from dloss_hf import DiagnosticLossConfig
+from dloss_hf.cli.main import main
+from dloss_hf.concepts.vocabulary import ConceptVocabulary
+from dloss_hf.workflows import demo
+from dloss_hf.workflows.demo_data import FINDINGS, write_demo_table
+from tests.workflows.tiny_runs import logged, read_jsonl
+
+
+def test_the_demo_trains_both_arms_alike_offline_and_ends_with_the_page(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(demo, "run_demo", partial(demo.run_demo, studies=60))
+    assert main(["demo", "--out", str(tmp_path), "--steps", "3"]) == 0
+    printed = capsys.readouterr().out
+    assert printed.strip().startswith("GENERATED DATA: 12 drawn test images")
+    assert printed.strip().endswith(str(tmp_path / "comparison.html"))
+    assert "generated data" in (tmp_path / "comparison.html").read_text()
+    baseline, candidate = tmp_path / "cross-entropy", tmp_path / "default"
+    assert not DiagnosticLossConfig.from_pretrained(baseline).needs_targets
+    assert DiagnosticLossConfig.from_pretrained(candidate) == DiagnosticLossConfig()
+    # The same weights meet the same first batch.
+    assert logged(baseline)[0]["ce_loss"] == pytest.approx(logged(candidate)[0]["ce_loss"])
+    assert logged(baseline)[2]["ce_loss"] != logged(candidate)[2]["ce_loss"]
+
+
+def test_findings_are_counted_against_what_was_drawn(tmp_path):
+    def study(drawn, stated):
+        return demo.Study(frozenset(drawn), "", {}, {"arm": frozenset(stated)})
+
+    studies = [study([], ["nodule"]), study(["nodule"], []), study(["nodule", "pneumothorax"], FINDINGS)]
+    result = demo.DemoResult([*studies, study(["pneumothorax"], [])], {}, tmp_path)
+    assert (result.drawn(), result.recalled("arm"), result.invented("arm")) == (4, 2, 3)
+    assert (result.drawn("nodule"), result.recalled("arm", "nodule"), result.invented("arm", "nodule")) == (
+        2,
+        1,
+        1,
+    )
+    assert result.first_of_each_finding() == studies[1:]
+
+
+def test_the_tagger_reads_in_each_generated_report_exactly_what_was_drawn(tmp_path):
+    vocabulary = ConceptVocabulary.from_pretrained("chest-xray")
+    rows = read_jsonl(write_demo_table(tmp_path, train=300, test=0, seed=0))
+    for row in rows:
+        assert demo._findings_in(row["text"], vocabulary) == {name for name in FINDINGS if row[name]}
+    assert all(10 < sum(row[name] for row in rows) < 45 for name in FINDINGS)
+
+
+def test_a_folder_with_other_files_is_left_alone(tmp_path, capsys):
+    (tmp_path / "default").mkdir()
+    assert main(["demo", "--out", str(tmp_path)]) == 1
+    assert "not an earlier demo" in capsys.readouterr().err
+    assert [path.name for path in tmp_path.iterdir()] == ["default"]
