@@ -94,7 +94,7 @@ class ExampleReader:
             names[role] = table.column(given) if given else table.find(*guesses)
         if names["image_column"] and names["image_column"] == names["text_column"]:
             raise DlossError(
-                f"{table.path}: the column {names['text_column']!r} cannot hold both the scans and the reports. "
+                f"{table.path}: the column {names['text_column']!r} cannot hold both scans and reports. "
                 "Check --image-column and --text-column."
             )
         # Without paths, only an id ties a row to its stored features.

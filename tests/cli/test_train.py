@@ -11,7 +11,6 @@ from dloss_hf import DiagnosticLossConfig
 from dloss_hf.cli.main import main
 from dloss_hf.evaluation.evaluate import evaluate_reports
 from dloss_hf.files.tables import write_jsonl
-from tests.loopback_hub import loopback_hub
 from tests.workflows import tiny_runs
 from tests.workflows.tiny_runs import ABNORMAL, NORMAL, generate, logged, read_jsonl, train, write_csv
 
@@ -149,7 +148,7 @@ def test_a_push_is_private_and_generate_reads_it_by_its_id(model, table, tmp_pat
     out = tmp_path / "o"
     out.mkdir()
     (out / "predictions.jsonl").write_text(NORMAL)
-    with loopback_hub(monkeypatch, tmp_path / "cache") as hub:
+    with tiny_runs.hub(monkeypatch, tmp_path / "cache") as hub:
         flags = {"push_to_hub": True, "hub_model_id": "lab/reports", "save_strategy": "epoch"}
         assert train(model=model, data=table, output_dir=out, organ_rows=True, **flags) == 0
         assert generate(model="lab/reports", data=table, out=tmp_path / "hub.jsonl") == 0
@@ -167,7 +166,7 @@ def test_a_hub_that_fails_is_one_message_and_costs_no_training(model, table, tmp
         handler.close_connection = True
 
     run = {"model": model, "data": table, "output_dir": tmp_path / "o", "push_to_hub": True}
-    with loopback_hub(monkeypatch, tmp_path / "cache") as hub:
+    with tiny_runs.hub(monkeypatch, tmp_path / "cache") as hub:
         with monkeypatch.context() as patch:
             patch.setattr(hub.RequestHandlerClass, "_create", hang_up)
             assert train(**run) == 1
@@ -223,7 +222,7 @@ def test_validation_reports_choose_the_best_checkpoint(model, table, tmp_path):
         ({"image": "gone.png"}, {}, "row 2: {folder}/gone.png does not exist"),
         ({"image": "t.csv"}, {}, "row 2: {folder}/t.csv cannot be opened as an image"),
         ({"text": "See <image> here."}, {}, "row 2: the report holds the model's token <image>"),
-        ({}, {"image_column": "text"}, "cannot hold both the scans and the reports"),
+        ({}, {"image_column": "text"}, "cannot hold both scans and reports"),
         ({}, {"model": "."}, "could not be loaded"),
         ({}, {"resume_from_checkpoint": "nowhere"}, "nowhere is not a checkpoint"),
         ({}, {"eval_strategy": "steps", "split_column": "part"}, "needs validation"),
