@@ -103,10 +103,14 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         path, repositories = self._route(), self.server.repositories
-        if (match := re.fullmatch(r"/api/models/([^/]+/[^/]+)(/revision/.+)?", path)) and match[1] in repositories:
+        if (match := re.fullmatch(r"/api/models/([^/]+/[^/]+)(/revision/.+)?", path)) and match[
+            1
+        ] in repositories:
             found = repositories[match[1]]
             siblings = [{"rfilename": name} for name in found.files]
-            return self._reply({"id": match[1], "private": found.private, "sha": found.revision, "siblings": siblings})
+            return self._reply(
+                {"id": match[1], "private": found.private, "sha": found.revision, "siblings": siblings}
+            )
         if (match := re.fullmatch(r"/(.+?)/resolve/[^/]+/(.+)", path)) and match[1] in repositories:
             found = repositories[match[1]]
             headers = {"X-Repo-Commit": found.revision}

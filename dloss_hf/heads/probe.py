@@ -106,6 +106,8 @@ class Probe:
             ([*spy.values, float(loss)], 1e-4) if spy.values else ([float(loss)], _rounding(loss))
         )
         shifted = min(ours, key=lambda key: min(abs(ours[key] - value) for value in own))
+        if len(ours) == 2 and _close(ours[True], ours[False], 1e-6):  # Flat logits fit either alignment.
+            shifted = not _is_encoder_decoder(self._model)
         if not any(_close(ours[shifted], value, tolerance) for value in own):
             raise DlossError(
                 f"Cross-entropy recomputed from the model's logits is {ours[shifted]:.4f}, but its own is "
@@ -191,6 +193,10 @@ def without_labels(model: nn.Module, inputs: Mapping[str, Any]) -> dict[str, Any
     return rest
 
 
+def _is_encoder_decoder(model: nn.Module) -> bool:
+    return any(getattr(inner.config, "is_encoder_decoder", False) for inner in pretrained_models(model))
+
+
 def _matching_transform(
     given: Tensor, own: Any, ours: list[tuple[LogitTransform, Tensor]], sample: ScoredPositions
 ) -> LogitTransform:
@@ -218,11 +224,12 @@ def _first_labels(scored: ScoredPositions) -> ScoredPositions:
 def _telling_labels(inputs: Mapping[str, Any]) -> Tensor:
     """The labels, with one in the first column and one after it, so that a shift shows."""
     labels = inputs["labels"].clone()
-    labels[:, 0].clamp_(min=0)
+    # Not id 0, which may start the decoder: after equal tokens, the logits are equal too.
+    labels[:, 0].masked_fill_(labels[:, 0] == IGNORE_INDEX, 1)
     if (labels[:, 1:] == IGNORE_INDEX).all():
         mask = inputs.get("attention_mask")
         has_mask = isinstance(mask, Tensor) and mask.shape == labels.shape and mask[0].any()
-        labels[0, int(mask[0].nonzero()[-1]) if has_mask and mask is not None else -1] = 0
+        labels[0, int(mask[0].nonzero()[-1]) if has_mask and mask is not None else -1] = 2
     return labels
 
 

@@ -74,21 +74,24 @@ class AnswerFinder:
         first_image = 0 if is_image is None else int(is_image.argmax()) if is_image.any() else len(ids)
         spans, is_unmarked = self._spans(example)
         answers: list[Answer] = []
+        silences: list[Answer] = []
         for start, end in spans:
             columns = [i for i in range(self._after_trace(example, start, end), end) if example.labelled[i]]
             special = self._text.special_ids
             pieces = [" " if example.ids[i] in special else example.pieces[i] for i in columns]
-            if not (text := "".join(pieces)).strip():
+            text, ends = "".join(pieces), np.cumsum([len(piece) for piece in pieces])
+            if not text.strip():
+                if any(example.ids[i] in self._markers.stop_ids for i in columns):
+                    silences.append(Answer(text, np.array(columns) + at, ends, None, False))
                 continue
             prompt_end = example.labelled.index(True, start) - 1
             grounds = prompt_end > first_image and not is_unmarked
             if prompt_end >= first_image:
                 first_image = len(ids)
-            ends = np.cumsum([len(piece) for piece in pieces])
             answers.append(
                 Answer(text, np.array(columns) + at, ends, prompt_end + at if grounds else None, is_unmarked)
             )
-        return answers
+        return answers or silences[:1]  # A lone end token teaches saying nothing, and is no truncation.
 
     def _spans(self, example: _Example) -> tuple[list[Span], bool]:
         """The answers' token ranges, and whether nothing at all sets them apart from a prompt."""

@@ -8,6 +8,7 @@ from dloss_hf.files.errors import DlossError
 from dloss_hf.loss.config import CONFIG_FILE, DiagnosticLossConfig
 from dloss_hf.training import checkpoints
 from dloss_hf.training.data_part import DataPart
+from dloss_hf.training.restoring import restore_weights
 
 _TOKEN_ARGUMENTS = ("hub_token", "push_to_hub_token")
 
@@ -47,6 +48,18 @@ class CheckpointPart(DataPart):
     def _save_rng_state(self, output_dir: str) -> None:
         super()._save_rng_state(output_dir)
         self.accelerator.wait_for_everyone()  # The state file comes next, and vouches for every process.
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, *args: Any, **kwargs: Any) -> None:
+        if not self._restore(resume_from_checkpoint):
+            super()._load_from_checkpoint(resume_from_checkpoint, *args, **kwargs)
+
+    def _load_best_model(self) -> None:
+        if not self._restore(self.state.best_model_checkpoint):
+            super()._load_best_model()
+
+    def _restore(self, folder: str) -> bool:
+        is_sharded = self.is_fsdp_enabled or self.is_deepspeed_enabled
+        return not is_sharded and restore_weights(self._bare_model, Path(folder))
 
     def _check_saving(self) -> None:
         if self.is_fsdp_enabled and (unfrozen := checkpoints.unfrozen_by_hand(self._bare_model)):

@@ -57,7 +57,8 @@ class LogPart(TrainerPart):
 
     def _logged(self, sums: dict[str, float]) -> dict[str, float]:
         steps, examples, reports, _ = (sums.pop(name) for name in ("steps", *_COUNTS))
-        return {**{name: total / steps for name, total in sums.items()}, "dloss_coverage": examples / reports}
+        means = {name: total / steps or 0.0 for name, total in sums.items()}  # An idle term sums to -0.
+        return {**means, "dloss_coverage": examples / reports}
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> Any:
         # Here, and not in `log`, every process is sure to take part.

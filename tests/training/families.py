@@ -94,7 +94,8 @@ def _build(family, text_settings):
     bart = {**ids, "d_model": 16, "dropout": 0.0, "init_std": 0.2, "decoder_start_token_id": END}
     for side in ("encoder", "decoder"):
         bart |= {f"{side}_layers": 1, f"{side}_attention_heads": 2, f"{side}_ffn_dim": 32}
-    blip2 = {"vision_config": vision, "qformer_config": {**shape, "encoder_hidden_size": 16}}
+    qformer = {**shape, "encoder_hidden_size": 16, "attention_probs_dropout_prob": 0.0}
+    blip2 = {"vision_config": {**vision, "initializer_range": 0.2}, "qformer_config": qformer}
     blip2 |= {"num_query_tokens": 3, "image_token_index": IMAGE}
     opt = {**text, "model_type": "opt", "ffn_dim": 32, "word_embed_proj_dim": 16, "dropout": 0.0}
     rope = {"rope_type": "default", "mrope_section": [2, 1, 1], "rope_theta": 1e4}
@@ -175,7 +176,10 @@ class Collator:
         if family == "vision_encoder_decoder":
             return {"pixel_values": pixels, "labels": labels}
         images = {
-            "llava_next": {"pixel_values": torch.stack([pixels] * 2, 1), "image_sizes": torch.tensor([[16, 16]])},
+            "llava_next": {
+                "pixel_values": torch.stack([pixels] * 2, 1),
+                "image_sizes": torch.tensor([[16, 16]]),
+            },
             "idefics3": {"pixel_values": pixels[None]},
             "paligemma": {"pixel_values": pixels, "token_type_ids": (labels != -100).long()},
             "gemma3": {"pixel_values": pixels, "token_type_ids": (ids == IMAGE).long()},

@@ -42,11 +42,18 @@ def hand_terms(model, family="llama", rows=families.ROWS, loss=None, collator=No
     loss = loss or config()
     collator = collator or families.Collator(family)
     collate = DiagnosticDataCollator(collator, families.tokenizer(), "chest-xray", loss)
+    return terms_of_batches(model, [collate([row]) for row in rows], family, loss)
+
+
+def terms_of_batches(model, batches, family="llama", loss=None):
+    loss = loss or config()
     sums, examples = [], 0
-    for row in rows:
-        batch = collate([row])
+    for batch in batches:
         logits = families.predicting_logits(family, model, batch)
-        sums.append(twin.row_terms(logits, batch["labels"][0], batch["dloss_targets"], 0, loss))
+        labels = batch["labels"][0].clone()
+        if family not in families.ENCODER_DECODERS:
+            labels[0] = -100  # Nothing predicts the first token.
+        sums.append(twin.row_terms(logits, labels, batch["dloss_targets"], 0, loss))
         examples += int(batch["dloss_targets"]["examples"].sum())
     terms = twin.batch_terms(sums, examples)
     return {**terms, "loss": terms["ce"] + twin.added_loss(terms, loss)}
@@ -76,3 +83,7 @@ def assert_same_weights(actual, expected, gradient_tolerance=1e-5):
 
 def is_fused(trainer):
     return trainer._head.plan.fusion is not None
+
+
+def logged_key(term):
+    return {"loss": "loss", "ce": "ce_loss"}.get(term, f"dloss_{term}")

@@ -1,0 +1,48 @@
+"""Loading the two kinds of checkpoint that Trainer writes but cannot read back."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import load_peft_weights, set_peft_model_state_dict
+from safetensors import safe_open
+from transformers import PreTrainedModel
+
+from dloss_hf.training.checkpoints import ADAPTER_FILE
+
+
+def restore_weights(model: Any, folder: Path) -> bool:
+    """Whether the checkpoint was of either kind, and has been loaded into `model`."""
+    if not isinstance(model, PreTrainedModel):
+        return False
+    if getattr(model, "_hf_peft_config_loaded", False) and (folder / ADAPTER_FILE).is_file():
+        _restore_added_adapter(model, folder)
+    elif _stored_names(folder) - set(model.state_dict()):
+        _restore_renamed(model, folder)
+    else:
+        return False
+    return True
+
+
+def _restore_added_adapter(model: Any, folder: Path) -> None:
+    """An adapter from `model.add_adapter`, which Trainer does not take for one."""
+    stored = load_peft_weights(str(folder), device="cpu")
+    weights = {name.removeprefix("base_model.model."): tensor for name, tensor in stored.items()}
+    set_peft_model_state_dict(model, weights, model.active_adapters()[0])
+
+
+def _restore_renamed(model: Any, folder: Path) -> None:
+    """Models such as LLaVA are saved under older names, which Trainer skips with only a line in the log."""
+    floats = [weight.dtype for weight in model.parameters() if weight.is_floating_point()]
+    widest = max(floats, key=lambda dtype: torch.finfo(dtype).bits)
+    with torch.random.fork_rng([]):
+        stored = type(model).from_pretrained(folder, dtype=widest)
+    model.load_state_dict(stored.state_dict())
+
+
+def _stored_names(folder: Path) -> set[str]:
+    names: set[str] = set()
+    for path in folder.glob("model*.safetensors"):
+        with safe_open(path, "pt") as weights:
+            names.update(weights.keys())
+    return names

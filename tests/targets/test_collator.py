@@ -1,0 +1,176 @@
+import pickle
+
+import pytest
+import torch
+from torch.nn.utils.rnn import pad_sequence
+
+from dloss_hf import ConceptVocabulary, DiagnosticDataCollator, DiagnosticLossConfig, DlossError
+from tests.loss.twin import GROUNDING, SUPPORTED, UNSUPPORTED
+from tests.targets.real_tokenizers import NAMES, SMOLLM, load
+
+CHEST = ConceptVocabulary(
+    {
+        "pleura": {"effusion": ["effusion"], "pneumothorax": ["pneumothorax"]},
+        "heart": {"cardiomegaly": ["cardiomegaly"], "normal": ["normal"]},
+    }
+)
+REPORT = "The heart is normal. There is a small effusion. No pneumothorax."
+QUESTION = "Is there cardiomegaly? It was seen before."
+
+
+def pad_rows(rows):
+    ids, labels = ([torch.tensor(row[name]) for row in rows] for name in ("input_ids", "labels"))
+    batch = {"input_ids": pad_sequence(ids, True), "labels": pad_sequence(labels, True, -100)}
+    return {**batch, **({"pixel_values": torch.zeros(len(rows), 3, 2, 2)} if "image" in rows[0] else {})}
+
+
+class Reading:
+    """One row through the collator, with its targets turned back into names and text."""
+
+    def __init__(self, ids, masked=0, name=SMOLLM, config=None, **columns):
+        self.tokenizer = load(name)
+        self.ids = self.tokenizer.encode(ids) if isinstance(ids, str) else ids
+        collator = DiagnosticDataCollator(pad_rows, self.tokenizer, CHEST, config)
+        batch = collator([{"input_ids": self.ids, "labels": [-100] * masked + self.ids[masked:], **columns}])
+        self.labels, self.targets = batch["labels"][0], {k: v[0] for k, v in batch["dloss_targets"].items()}
+        self.sets = {
+            c: set(collator.token_map.token_ids(o, c)) for o in CHEST.organs for c in CHEST.organs[o]
+        }
+
+    def slots(self, term):
+        for slot in (self.targets["term"] == term).nonzero()[:, 0]:
+            ids = {int(self.targets["table"][index]) for index in self.targets["ids"][slot] if index >= 0}
+            yield next(concept for concept, own in self.sets.items() if ids <= own), slot
+
+    def texts(self, term):
+        return {concept: self.text(self.targets["positions"][slot]) for concept, slot in self.slots(term)}
+
+    def weights(self, term):
+        return {concept: self.targets["weight"][slot].item() for concept, slot in self.slots(term)}
+
+    def text(self, mask):
+        return self.tokenizer.decode(torch.tensor(self.ids)[mask], skip_special_tokens=True).strip()
+
+
+def chat(*turns, generation_prompt=False):
+    messages = [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(turns)]
+    text = load(SMOLLM).apply_chat_template(messages, tokenize=False, add_generation_prompt=generation_prompt)
+    return load(SMOLLM).encode(text)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_stated_findings_are_supported_and_negated_ones_left_alone(name):
+    reading = Reading(REPORT, name=name)
+    assert list(reading.texts(SUPPORTED)) == ["effusion"]
+    assert list(reading.texts(UNSUPPORTED)) == ["cardiomegaly"]
+    assert reading.text(reading.targets["token_weight"] > 0).lower() == "there is a small effusion"
+
+
+@pytest.mark.parametrize("name", NAMES[:2])
+def test_spans_are_right_where_encoding_again_would_give_other_ids(name):
+    text = "Café ☃ is normal. A small effusion is seen."
+    ids = [token for character in text for token in load(name).encode(character)]
+    assert ids != load(name).encode(text)
+    reading = Reading(ids, name=name)
+    assert reading.text(reading.targets["token_weight"] > 0) == "A small effusion"
+
+
+def test_a_prompt_left_in_the_labels_gives_the_targets_of_a_masked_one():
+    ids, prompt = chat(QUESTION, REPORT), chat(QUESTION, generation_prompt=True)
+    left, masked = Reading(ids, image=True), Reading(ids, len(prompt), image=True)
+    torch.testing.assert_close(left.targets, masked.targets)
+    assert left.texts(SUPPORTED) == {"effusion": REPORT}
+
+
+def test_grounding_is_at_the_prompts_last_token_whose_label_is_masked():
+    reading, last = (
+        Reading(chat(QUESTION, REPORT), image=True),
+        len(chat(QUESTION, generation_prompt=True)) - 1,
+    )
+    ((concept, slot),) = reading.slots(GROUNDING)
+    assert concept == "effusion"
+    assert (
+        reading.targets["positions"][slot].nonzero().tolist()
+        == (reading.labels == -100).nonzero().tolist()
+        == [[last]]
+    )
+    assert not Reading(chat(QUESTION, REPORT)).texts(GROUNDING)
+
+
+def test_a_response_template_marks_the_answer_without_a_chat_template():
+    config = DiagnosticLossConfig(response_template="Report:")
+    reading = Reading(f"Known cardiomegaly. Report: {REPORT}", name=NAMES[1], config=config)
+    assert reading.texts(SUPPORTED) == {"effusion": REPORT}
+
+
+def test_each_assistant_turn_is_its_own_report():
+    reading = Reading(chat(QUESTION, "Cardiomegaly.", "And a pneumothorax?", "An effusion."))
+    assert reading.texts(SUPPORTED) == {"cardiomegaly": "Cardiomegaly.", "effusion": "An effusion."}
+    assert reading.targets["examples"] == 2
+
+
+def test_a_reasoning_trace_is_no_target():
+    reading = Reading(chat(QUESTION, f"<think>There is cardiomegaly.</think>\n{REPORT}"))
+    assert reading.texts(SUPPORTED) == {"effusion": REPORT}
+
+
+@pytest.mark.parametrize("answer", ["B. Axial", ""])
+def test_an_answer_that_is_no_report_has_no_target_and_is_not_taken_for_truncation(answer):
+    targets = Reading(chat(QUESTION, answer)).targets
+    assert not targets["term"].any()
+    assert (targets["reports"], targets["examples"], targets["unanswered"]) == (1, 0, 0)
+
+
+def test_a_row_cut_inside_its_prompt_has_no_answer():
+    targets = Reading(chat(QUESTION, REPORT)[: len(chat(QUESTION)) - 3]).targets
+    assert (targets["examples"], targets["unanswered"]) == (0, 1)
+
+
+def test_normal_is_unsupported_in_the_abnormal_sentence_alone():
+    reading = Reading("The study is dated. There is cardiomegaly. Nothing else.")
+    assert reading.texts(UNSUPPORTED)["normal"] == "There is cardiomegaly."
+
+
+def test_the_paper_penalises_every_other_concept_everywhere():
+    paper = DiagnosticLossConfig.paper()
+    assert Reading(REPORT, config=paper).texts(UNSUPPORTED) == dict.fromkeys(
+        ["pneumothorax", "cardiomegaly"], REPORT
+    )
+    assert list(Reading("Cardiomegaly.", config=paper, organ="heart").texts(UNSUPPORTED)) == ["normal"]
+
+
+def test_an_unsupported_concept_skips_the_references_own_token():
+    assert (
+        Reading("No effusion today.", unsupported=["effusion"]).texts(UNSUPPORTED)["effusion"]
+        != "No effusion today."
+    )
+
+
+def test_columns_override_the_tagger_and_set_the_weights():
+    columns = {"supported": ["cardiomegaly", "pneumothorax"], "supported_weights": [3, 1], "unsupported": []}
+    reading = Reading(REPORT, sample_weight=2, **columns)
+    assert reading.weights(SUPPORTED) == {"cardiomegaly": 1.5, "pneumothorax": 0.5}
+    assert not reading.texts(UNSUPPORTED)
+    assert Reading(REPORT, supported=[], unsupported=[]).targets["examples"] == 0
+    assert Reading(REPORT, sample_weight=0).targets["examples"] == 1
+
+
+@pytest.mark.parametrize(
+    ("columns", "message"),
+    [
+        ({"supported": ["efusion"]}, "effusion"),
+        ({"organ": "knee"}, "knee"),
+        ({"supported": ["effusion"], "unsupported": ["effusion"]}, "both supported and unsupported"),
+        ({"sample_weight": -1}, "sample_weight"),
+        ({"supported": ["effusion"], "supported_weights": [1, 2]}, "one number for each"),
+    ],
+)
+def test_a_bad_column_is_named(columns, message):
+    with pytest.raises(DlossError, match=message):
+        Reading(REPORT, **columns)
+
+
+def test_it_survives_the_pickling_that_spawned_workers_need():
+    collator = DiagnosticDataCollator(pad_rows, load(SMOLLM), "chest-xray")
+    rows = [dict.fromkeys(["input_ids", "labels"], chat(QUESTION, REPORT))]
+    torch.testing.assert_close(pickle.loads(pickle.dumps(collator))(rows), collator(rows))

@@ -1,0 +1,79 @@
+"""Run by `torchrun`. Each scenario takes one step; the first process saves its weights and its log."""
+
+import sys
+from pathlib import Path
+
+import datasets
+import torch
+from accelerate import DistributedType, FullyShardedDataParallelPlugin
+from torch.distributed.tensor import DTensor
+
+from dloss_hf import DiagnosticTrainer
+from tests.training import families, runs
+
+# With two rows a batch, the second process starts with no target, and the last window is short.
+WINDOW = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 3}
+SCENARIOS = {
+    "llama": {},
+    "tied": {"family": "qwen2"},
+    "lora": {"family": "llava", "lora": True},
+    "dense": {"family": "llava", "head": "dense"},
+    "t5": {"family": "t5"},
+    "no_target_on_one_rank": {"rows": families.ROWS[:4]},
+    "short_last_batch": {"rows": families.ROWS[:7], "accelerator_config": {"even_batches": False}},
+    "streamed": {"streamed": True},
+    "streamed_undispatched": {"streamed": True, "accelerator_config": {"dispatch_batches": False}},
+    "own_token_counts": {"rows": [families.ROWS[0]] * 4, "average_tokens_across_devices": False},
+}
+
+
+class ShardedTrainer(DiagnosticTrainer):
+    """Accelerate picks FSDP only for accelerators. This makes it do so over gloo too."""
+
+    def create_accelerator_and_postprocess(self):
+        super().create_accelerator_and_postprocess()
+        state = self.accelerator.state
+        state.distributed_type = DistributedType.FSDP
+        state.fsdp_plugin = FullyShardedDataParallelPlugin(**self.args.fsdp_plugin_args)
+        self.is_fsdp_enabled = True
+
+
+def step(
+    folder,
+    is_sharded,
+    family="llama",
+    lora=False,
+    head="auto",
+    rows=families.ROWS,
+    streamed=False,
+    **settings,
+):
+    data = datasets.Dataset.from_list(rows).to_iterable_dataset() if streamed else rows
+    # Dispatch joins the processes' batches, so they must be equally wide, as for the stock Trainer.
+    given = {"train_dataset": data, "data_collator": families.Collator(family, width=40 * streamed)}
+    if is_sharded:
+        settings |= {"fsdp": True, "fsdp_config": {"version": 2}, "kind": ShardedTrainer}
+    model = families.build(family, lora)
+    trainer = runs.trainer(
+        model,
+        folder,
+        family,
+        loss=runs.config(head=head),
+        given=given,
+        ddp_backend="gloo",
+        **{**WINDOW, **settings},
+    )
+    trainer.train()
+    assert all(isinstance(weight, DTensor) == is_sharded for weight in model.parameters())
+    assert runs.is_fused(trainer) == (head == "auto")
+    weights = {name: w.full_tensor() if is_sharded else w for name, w in runs.weights(model).items()}
+    return {"weights": weights, "log": trainer.state.log_history[0], "eval": trainer.evaluate(families.ROWS)}
+
+
+if __name__ == "__main__":
+    output, strategy = Path(sys.argv[1]), sys.argv[2]
+    for name, scenario in SCENARIOS.items():
+        result = step(output / name, strategy == "fsdp2", **scenario)
+        if torch.distributed.get_rank() == 0:
+            torch.save(result, output / f"{name}.pt")
+    torch.distributed.destroy_process_group()

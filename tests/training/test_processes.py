@@ -1,0 +1,26 @@
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from tests.training import families, runs
+from tests.training.on_two_processes import SCENARIOS
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp2"])
+def test_two_processes_take_the_hand_written_step(strategy, tmp_path, pytestconfig, subtests):
+    launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    command = [*launch, "--nproc-per-node=2", "-m", "tests.training.on_two_processes", tmp_path, strategy]
+    subprocess.run(command, cwd=pytestconfig.rootpath, check=True, timeout=900)
+
+    for name, scenario in SCENARIOS.items():
+        with subtests.test(name):
+            family, result = scenario.get("family", "llama"), torch.load(tmp_path / f"{name}.pt")
+            expected = families.build(family, scenario.get("lora", False))
+            terms = runs.hand_step(expected, family, scenario.get("rows", families.ROWS))
+            runs.assert_same_weights(result["weights"], expected)
+            for term, value in terms.items():
+                assert result["log"][runs.logged_key(term)] == pytest.approx(value, abs=1e-4)
+            after = runs.hand_terms(expected, family)["loss"].item()
+            assert result["eval"]["eval_loss"] == pytest.approx(after, rel=1e-4)

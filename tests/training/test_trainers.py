@@ -1,0 +1,236 @@
+from functools import partial
+
+import pytest
+import torch
+import transformers as hf
+from accelerate import ParallelismConfig
+from torch.nn.functional import cross_entropy
+
+from dloss_hf import DiagnosticSeq2SeqTrainer, DiagnosticTrainer, DiagnosticTrainerMixin, DlossError
+from dloss_hf.models.tiny import _train_tokenizer
+from dloss_hf.training import setups
+from tests.training import families, runs
+
+IN_FOURS = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 4}
+
+
+def summed_cross_entropy(outputs, labels):
+    return cross_entropy(outputs.logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten(), reduction="sum")
+
+
+class OwnLoss(hf.Trainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        labels = inputs.pop("labels")
+        outputs = model(**inputs)
+        loss = 2 * summed_cross_entropy(outputs, labels) / num_items_in_batch
+        return (loss, outputs) if return_outputs else loss
+
+
+class Mixed(DiagnosticTrainerMixin, OwnLoss):
+    pass
+
+
+@pytest.mark.parametrize("route", ["subclass", "function"])
+def test_a_users_own_loss_is_kept_and_ours_is_added(route, tmp_path):
+    expected, model = families.build("llava"), families.build("llava")
+    terms = runs.hand_terms(expected, "llava")
+    runs.descend(expected, terms["loss"] + terms["ce"])
+
+    def doubled(outputs, labels, num_items_in_batch):
+        return 2 * summed_cross_entropy(outputs, labels) / num_items_in_batch
+
+    how = {"kind": Mixed} if route == "subclass" else {"given": {"compute_loss_func": doubled}}
+    runs.trainer(model, tmp_path, "llava", **how, **IN_FOURS).train()
+    runs.assert_same_weights(model, expected)
+
+
+def test_a_subclass_that_reads_the_logits_gets_them(tmp_path):
+    shapes = []
+
+    class Watching(DiagnosticTrainer):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            loss, outputs = super().compute_loss(model, inputs, True, num_items_in_batch)
+            shapes.append(outputs.logits.shape[:2] == inputs["labels"].shape)
+            return loss
+
+    expected, model = families.build("llama"), families.build("llama")
+    runs.hand_step(expected)
+    runs.trainer(model, tmp_path, kind=Watching, **IN_FOURS).train()
+    runs.assert_same_weights(model, expected)
+    assert shapes == [True] * 4
+
+
+def test_a_subclass_that_drops_our_loss_is_stopped(tmp_path):
+    class Forgetful(DiagnosticTrainer):
+        def compute_loss(self, model, inputs, **kwargs):
+            return model(**inputs).loss
+
+    trainer = runs.trainer(families.build("llama"), tmp_path, kind=Forgetful)
+    with pytest.raises(DlossError, match="without Diagnostic Loss"):
+        trainer.train()
+    assert trainer.state.global_step == 0
+
+
+def test_the_mixin_must_come_first():
+    with pytest.raises(DlossError, match="must come before"):
+        type("Wrong", (hf.Trainer, DiagnosticTrainerMixin), {})
+
+
+@pytest.mark.parametrize("accepts", [True, False])
+def test_the_step_is_the_same_whether_or_not_the_model_takes_loss_arguments(accepts, tmp_path):
+    expected, model = families.build("llama"), families.build("llama")
+    runs.hand_step(expected)
+    model.accepts_loss_kwargs = accepts
+    trainer = runs.trainer(model, tmp_path, **IN_FOURS)
+    assert trainer.model_accepts_loss_kwargs == accepts
+    trainer.train()
+    runs.assert_same_weights(model, expected)
+
+
+@pytest.mark.parametrize("form", ["absent", "none", "int", "tensor"])
+def test_compute_loss_takes_any_form_of_num_items(form, tmp_path):
+    model = families.build("llama")
+    trainer = runs.trainer(model, tmp_path)
+    batch = trainer.data_collator(families.ROWS)
+    count = (batch["labels"] != -100).sum()
+    given = {"none": None, "int": int(count), "tensor": count}
+    loss = trainer.compute_loss(
+        model, batch, **({"num_items_in_batch": given[form]} if form in given else {})
+    )
+    assert loss.item() == pytest.approx(runs.hand_terms(model)["loss"].item(), rel=1e-6)
+
+
+@pytest.mark.parametrize("family", ["llama", "llava", "git", "t5"])
+def test_label_smoothing_is_aligned_in_every_family(family, tmp_path):
+    expected, model = families.build(family), families.build(family)
+    terms = runs.hand_terms(expected, family)
+    batches = [families.Collator(family)([row]) for row in families.ROWS]
+    logits = torch.cat([families.predicting_logits(family, expected, batch) for batch in batches])
+    smoothed = cross_entropy(logits, torch.cat([b["labels"][0] for b in batches]), label_smoothing=0.2)
+    runs.descend(expected, terms["loss"] - terms["ce"] + smoothed)
+    runs.trainer(model, tmp_path, family, label_smoothing_factor=0.2, **IN_FOURS).train()
+    runs.assert_same_weights(model, expected)
+
+
+def test_evaluation_logs_every_term_and_owes_nothing_to_training(tmp_path):
+    model = families.build("llava")
+    trainer = runs.trainer(model, tmp_path, "llava", learning_rate=0, **IN_FOURS)
+    terms = runs.hand_terms(model, "llava")
+    before = trainer.evaluate(families.ROWS)
+    trainer.train()
+    for metrics in (before, trainer.evaluate(families.ROWS)):
+        assert metrics["eval_dloss_coverage"] == pytest.approx(6 / 8)
+        for name, value in terms.items():
+            assert metrics[f"eval_{runs.logged_key(name)}"] == pytest.approx(value.item(), rel=1e-5)
+
+
+def test_predict_and_compute_metrics_get_the_logits(tmp_path):
+    model = families.build("llama")
+    given = {"compute_metrics": lambda result: {"width": result.predictions.shape[-1]}}
+    output = runs.trainer(model, tmp_path, given=given).predict(families.ROWS)
+    logits = model(**families.Collator("llama")(families.ROWS)).logits
+    torch.testing.assert_close(torch.from_numpy(output.predictions), logits)
+    assert output.metrics["test_width"] == families.VOCABULARY_SIZE
+
+
+def test_predict_takes_rows_without_labels(tmp_path):
+    def collate(rows):
+        return {"input_ids": families.Collator("llama")(rows)["input_ids"]}
+
+    output = runs.trainer(families.build("llama"), tmp_path, given={"data_collator": collate}).predict(
+        families.ROWS
+    )
+    assert len(output.predictions) == 8
+
+
+@pytest.mark.parametrize("family", ["t5", "vision_encoder_decoder"])
+def test_evaluation_with_generation_has_the_same_loss(family, tmp_path):
+    model = families.build(family)
+    settings = {"predict_with_generate": True, "generation_max_length": 20}
+    output = runs.trainer(model, tmp_path, family, kind=DiagnosticSeq2SeqTrainer, **settings).predict(
+        families.ROWS
+    )
+    assert output.predictions.shape == (8, 20)
+    assert output.metrics["test_loss"] == pytest.approx(
+        runs.hand_terms(model, family)["loss"].item(), rel=1e-5
+    )
+
+
+def test_the_model_sees_only_its_own_inputs_once_a_batch(tmp_path):
+    model, calls = families.build("llama"), []
+    model.register_forward_pre_hook(
+        lambda module, _, kwargs: calls.append(set(kwargs)) if module.training else None, with_kwargs=True
+    )
+    runs.trainer(model, tmp_path, **IN_FOURS).train()
+    assert calls == [{"input_ids", "attention_mask", "labels"}] * 4
+
+
+def test_the_survey_says_what_it_found_and_quotes_no_report(tmp_path, capsys):
+    runs.trainer(families.build("llava"), tmp_path, "llava").train()
+    printed = capsys.readouterr().out
+    for line in ("6 of 8 sampled rows have a target", "Commonest concepts: ", "Shared ids", "at token 11"):
+        assert line in printed
+    assert not any(report in printed for report in families.REPORTS)
+
+
+def test_data_without_a_target_is_refused(tmp_path):
+    trainer = runs.trainer(families.build("llama"), tmp_path, given={"train_dataset": families.ROWS[2:4]})
+    with pytest.raises(DlossError, match="No target was found in 2 sampled rows"):
+        trainer.train()
+
+
+def test_reports_in_another_language_draw_a_warning(tmp_path):
+    rows = [
+        {"report": "Kein Pneumothorax. Das Herz ist nicht vergrößert und die Lunge ist frei.", "seed": 0}
+    ] * 8
+    with pytest.warns(UserWarning, match="English"):
+        runs.trainer(families.build("llama"), tmp_path, given={"train_dataset": rows}).train()
+
+
+def test_tokenizer_is_the_older_name_of_processing_class(tmp_path):
+    given = {"processing_class": None, "tokenizer": families.tokenizer()}
+    assert (
+        runs.trainer(families.build("llama"), tmp_path, given=given).processing_class is families.tokenizer()
+    )
+
+
+@pytest.mark.parametrize("source", ["collator", "model"])
+def test_a_tokenizer_that_is_not_given_is_found_and_saved(source, tmp_path, capsys):
+    model, given = families.build("llama"), {"processing_class": None}
+    if source == "collator":
+        collate = families.Collator("llama")
+        given["data_collator"] = partial(
+            lambda rows, tokenizer: collate(rows), tokenizer=families.tokenizer()
+        )
+    else:
+        families.tokenizer().save_pretrained(tmp_path / "base")
+        model.name_or_path = str(tmp_path / "base")
+    trainer = runs.trainer(model, tmp_path, given=given)
+    trainer.train()
+    trainer.save_model(tmp_path / "saved")
+    assert "No tokenizer was given" in capsys.readouterr().out
+    assert trainer.state.log_history[0]["dloss_coverage"] == 6 / 8
+    assert (tmp_path / "saved" / "tokenizer.json").is_file()
+
+
+@pytest.mark.parametrize("beside_the_model", [False, True])
+def test_a_missing_or_foreign_tokenizer_names_the_line_to_add(beside_the_model, tmp_path):
+    model = families.build("llama")
+    if beside_the_model:
+        _train_tokenizer(["Ganz andere Wörter stehen hier."]).save_pretrained(tmp_path / "base")
+        model.name_or_path = str(tmp_path / "base")
+    with pytest.raises(DlossError, match="Add processing_class="):
+        runs.trainer(model, tmp_path, given={"processing_class": None}).train()
+
+
+def test_missing_concepts_are_named(tmp_path):
+    with pytest.raises(DlossError, match="add concepts="):
+        runs.trainer(families.build("llama"), tmp_path, given={"concepts": None})
+
+
+@pytest.mark.parametrize("setting", ["tp_size", "cp_size", "sp_size"])
+def test_splitting_a_row_over_processes_is_refused(setting, tmp_path):
+    trainer = runs.trainer(families.build("llama"), tmp_path)
+    trainer.accelerator.state.parallelism_config = ParallelismConfig(**{setting: 2})
+    with pytest.raises(DlossError, match=f"Set {setting}=1"):
+        setups.check_parallelism(trainer)
