@@ -49,6 +49,7 @@ def loopback_hub(monkeypatch, cache):
         }.items():
             monkeypatch.setattr(constants, name, value)
         monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", hub.url)
+        monkeypatch.setattr("transformers.utils.hub._hf_api", None, raising=False)
         threading.Thread(target=hub.serve_forever, kwargs={"poll_interval": 0.02}, daemon=True).start()
         try:
             yield hub
@@ -117,6 +118,6 @@ class _Handler(BaseHTTPRequestHandler):
             if (content := found.files.get(match[2])) is None:
                 return self._reply({}, 404, {**headers, "X-Error-Code": "EntryNotFound"})
             return self._reply(content, 200, {**headers, "ETag": hashlib.sha1(content).hexdigest()})
-        return self._reply({}, 404, {"X-Error-Code": "RepoNotFound"})
+        return self._reply({}, 404, {"X-Error-Code": "EntryNotFound" if "/tree/" in path else "RepoNotFound"})
 
     do_HEAD = do_GET

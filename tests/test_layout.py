@@ -50,7 +50,7 @@ def test_the_lowest_layers_need_neither_torch_nor_a_network():
     ]
     script = f"""
 import sys
-sys.addaudithook(lambda event, _: sys.exit(event) if event in ("socket.connect", "socket.getaddrinfo") else None)
+sys.addaudithook(lambda event, _: event in ("socket.connect", "socket.getaddrinfo") and sys.exit(event))
 import {", ".join(modules)}
 assert "torch" not in sys.modules
 from dloss_hf import *

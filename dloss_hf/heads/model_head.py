@@ -100,7 +100,7 @@ class ModelHead:
         needs_logits: bool,
         statistics: bool,
     ) -> Forward:
-        """`wrapped` is the model as Accelerate prepared it. It is as it was afterwards, even after an error."""
+        """`wrapped` is the model as Accelerate prepared it. It is left as it was, even by an error."""
         assert self.plan is not None
         current = _Pass(self.plan, inputs["labels"], targets, statistics)
         inputs = self._model_inputs(inputs)
@@ -127,7 +127,7 @@ class ModelHead:
     def watch(
         self, wrapped: nn.Module, labels: Tensor, targets: TargetBatch, compute: Callable[[], Any]
     ) -> tuple[Any, Forward]:
-        """The result of `compute`, a user's own loss, and the scores of the first forward pass that it makes."""
+        """The result of `compute`, a user's own loss, and the scores of its first forward pass."""
         assert self.plan is not None
         current = _Pass(self.plan, labels, targets, statistics=False)
         seen: list[Any] = []
@@ -137,7 +137,7 @@ class ModelHead:
             result = compute()
         if not seen:
             raise DlossError(
-                "Your compute_loss never called the model that it was given, so Diagnostic Loss has no logits. "
+                "Your compute_loss never called the model it was given, so Diagnostic Loss has no logits. "
                 "Call model(**inputs) there, or add diagnostic_loss to your loss yourself (docs/setups.md)."
             )
         first = seen[0]

@@ -64,6 +64,8 @@ class Probe:
             if why_dense:
                 return replace(self._dense_plan()[0], why_dense=why_dense)
             try:
+                if _is_encoder_decoder(self._model):
+                    raise NotFusable("the model computes its loss from the logits by itself")
                 return Plan(True, True, True, self._fusion(self._inputs, shifted=True))
             except NotFusable as reason:
                 why_dense = str(reason)
@@ -142,10 +144,12 @@ class Probe:
         given: list[Tensor] = []
         ours: list[tuple[LogitTransform, Tensor]] = []
         calls: list[LossCall] = []
+        lengths: list[torch.Size] = []
 
         def project(hidden: Tensor) -> Tensor:
-            if given or hidden.shape[:-1] != self._labels.shape:
-                raise NotFusable("the model changes the length of its input")
+            lengths.append(hidden.shape[:-1])
+            if lengths != [self._labels.shape]:
+                return nn.Linear.forward(layer, hidden)  # An error here would leave FSDP half way through.
             states = hidden[sample.rows.to(hidden.device), sample.columns.to(hidden.device) - int(shifted)]
             for transform in possible_transforms(self._model):
                 scores = fused_scores(states, layer.weight, layer.bias, sample, transform)
@@ -162,10 +166,14 @@ class Probe:
         try:
             with self._interceptor.losses(record), self._interceptor.projection(layer, project):
                 outputs = self._model(**inputs)
-        except (RuntimeError, ValueError, IndexError) as error:  # If it is no fault of ours, it comes again.
+        except (RuntimeError, ValueError, IndexError) as error:
+            if not given:
+                raise
             raise NotFusable("the model computes its loss from the logits by itself") from error
-        if not given:
+        if not lengths:
             raise NotFusable("the model does not call its output layer")
+        if lengths != [self._labels.shape]:
+            raise NotFusable("the model changes the length of its input")
         if "labels" in inputs:
             if (
                 len(calls) != 1

@@ -47,7 +47,7 @@ class _Example:
         return bisect_right(self.offsets, character) - 1
 
     def token_after(self, character: int) -> int:
-        """The first token with text from `character` on, unless that is only the tail of a token like ":\\n"."""
+        """The first token with text from `character` on, unless that is the blank tail of one like ":\\n"."""
         token = self.token_at(character)
         is_split = self.offsets[token] < character
         return token + (is_split and not self.text[character : self.offsets[token + 1]].strip())

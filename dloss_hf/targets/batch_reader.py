@@ -77,9 +77,9 @@ class BatchReader:
         if all(own == RowColumns() for own in columns):
             return [RowColumns()] * len(examples)
         raise DlossError(
-            f"The collator turned {len(columns)} rows into {len(examples)} examples in {height} sequences, so "
-            "the columns organ, supported, unsupported and sample_weight cannot be matched with them. Keep "
-            "one example for each row, or remove those columns and let the reports be tagged."
+            f"The collator turned {len(columns)} rows into {len(examples)} examples in {height} sequences, "
+            "so the columns organ, supported, unsupported and sample_weight cannot be matched with them. "
+            "Keep one example for each row, or remove those columns and let the reports be tagged."
         )
 
 

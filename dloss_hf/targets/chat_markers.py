@@ -59,7 +59,7 @@ def _from_template(
     _, first_opening, between, last_opening, *_ = re.split("[\ue000-\ue003]", whole)
     # Reasoning models open the last answer, or a generated one, differently from the earlier ones.
     openings = [first_opening, last_opening]
-    generation_prompt = prompted[len(os.path.commonprefix([prompted, bare])) :]
+    generation_prompt = prompted[len(_shared_start([prompted, bare])) :]
     if generation_prompt.strip():
         openings.append(prompted.partition(_TURNS[0][1])[2])
     closing = text.encode(between.strip())[:2]
@@ -70,7 +70,7 @@ def _from_template(
         between = between.replace(text.piece(closing[0]).strip(), "", 1)
     return ChatMarkers(
         stop_ids=stop_ids,
-        answer=_pattern(os.path.commonprefix(openings), text),
+        answer=_pattern(_shared_start(openings), text),
         generation_prompt=_pattern(generation_prompt, text),
         user=_pattern(between, text),
         closes_answers=closes,
@@ -84,3 +84,7 @@ def _pattern(marker: str, text: TokenText) -> re.Pattern[str] | None:
         return None
     trailing = marker[len(marker.rstrip()) :]
     return re.compile(r"\s*".join(map(re.escape, characters)) + (rf"\s{{0,{len(trailing)}}}"))
+
+
+def _shared_start(texts: list[str]) -> str:
+    return os.path.commonprefix(texts)  # noqa: RUF071

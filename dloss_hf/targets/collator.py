@@ -18,7 +18,7 @@ from dloss_hf.targets.token_map import ConceptTokenizerMap
 
 
 class DiagnosticDataCollator:
-    """Wraps a collator, and adds the key `dloss_targets` to its batches. `DiagnosticTrainer` does this for you.
+    """Wraps a collator, and adds `dloss_targets` to its batches. `DiagnosticTrainer` does this for you.
 
     Targets come from tagging the decoded labels. A row's optional columns override that: `organ`,
     `supported` and `unsupported` (lists of concept names), their `_weights`, and `sample_weight`.
@@ -108,8 +108,8 @@ def _take_labels(batch: MutableMapping[str, Any]) -> torch.Tensor:
     labels = batch.get("labels")
     if labels is None:
         raise DlossError(
-            f"The collator's batch has no 'labels', only {', '.join(map(repr, batch))}. Diagnostic Loss reads "
-            "the report from the labels: add them, with -100 on padding and image tokens."
+            f"The collator's batch has no 'labels', only {', '.join(map(repr, batch))}. Diagnostic Loss "
+            "reads the report from the labels: add them, with -100 on padding and image tokens."
         )
     if not torch.is_tensor(labels) or labels.ndim != 2 or labels.is_floating_point():
         raise DlossError("'labels' must be a [batch, length] tensor of token ids. Use return_tensors='pt'.")

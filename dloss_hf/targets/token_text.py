@@ -84,7 +84,7 @@ class TokenText:
 
 
 def _close_up_punctuation(pieces: list[str]) -> None:
-    """WordPiece forgets spacing. Restore it where the tagger depends on it: "1.5 cm", "ground-glass", "a:"."""
+    """WordPiece forgets spacing. Restore it where the tagger needs it: "1.5 cm", "ground-glass", "a:"."""
     for index in range(1, len(pieces)):
         mark = pieces[index].strip()
         if mark not in tuple(".,:;-/'?!"):

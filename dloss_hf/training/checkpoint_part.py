@@ -64,8 +64,8 @@ class CheckpointPart(DataPart):
     def _check_saving(self) -> None:
         if self.is_fsdp_enabled and (unfrozen := checkpoints.unfrozen_by_hand(self._bare_model)):
             raise DlossError(
-                f"{next(iter(unfrozen))} is trainable but belongs to no adapter, and FSDP's checkpoints would "
-                "omit it. Name its module in LoraConfig(modules_to_save=[...])."
+                f"{next(iter(unfrozen))} is trainable but belongs to no adapter, and FSDP's checkpoints "
+                "would omit it. Name its module in LoraConfig(modules_to_save=[...])."
             )
 
     def _checkpoint_to_resume(self, wanted: str | Path | bool | None) -> str | None:
@@ -103,13 +103,13 @@ class CheckpointPart(DataPart):
         )
         if then["tokenizer"] != now["tokenizer"]:
             raise DlossError(
-                f"{folder.name} was trained with another tokenizer, so its weights do not fit these token ids. "
+                f"{folder.name} was trained with another tokenizer, so its weights do not fit these ids. "
                 "Load the tokenizer from the checkpoint, or start without resume_from_checkpoint."
             )
         if then["vocabulary"] != now["vocabulary"]:
             _warn(
-                f"{folder.name} was trained with another vocabulary, and {self.concepts.name!r} applies from here "
-                f"on. To keep the old one, pass concepts={str(folder)!r}."
+                f"{folder.name} was trained with another vocabulary, and {self.concepts.name!r} applies "
+                f"from here on. To keep the old one, pass concepts={str(folder)!r}."
             )
         saved = DiagnosticLossConfig.from_pretrained(folder)
         settings = self.diagnostic_config.to_dict()

@@ -55,7 +55,7 @@ class HubPart(CheckpointPart):
         model = self._bare_model
         if not hasattr(model, "save_pretrained") and not all(w.requires_grad for w in model.parameters()):
             raise DlossError(
-                f"{type(model).__name__} is a plain nn.Module, whose saved file holds its frozen base weights "
+                f"{type(model).__name__} is a plain nn.Module, whose file holds its frozen base weights "
                 "too, so it is not pushed. Push its adapter with PEFT's own push_to_hub(private=True)."
             )
 

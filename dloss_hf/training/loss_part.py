@@ -55,7 +55,7 @@ class LossPart(LogPart):
             loss = super().training_step(model, rest, *args, **kwargs)
         if not step.was_scored:
             raise DlossError(
-                f"{type(self).__name__} trained a step without Diagnostic Loss, because its compute_loss does "
+                f"{type(self).__name__} trained a step without Diagnostic Loss: its compute_loss does "
                 "not call super(). Call it, or keep your class on Trainer and put the mixin in front: "
                 "class Mine(DiagnosticTrainerMixin, YourTrainer)."
             )
@@ -79,7 +79,7 @@ class LossPart(LogPart):
 
     @contextmanager
     def _holding_targets(self, inputs: Mapping[str, Any]) -> Iterator[tuple[_Step, dict[str, Any]]]:
-        """Keeps the targets from `generate`, from a user's code, and from DeepSpeed's cast to half precision."""
+        """Keeps the targets from `generate`, a user's code, and DeepSpeed's cast to half precision."""
         rest = dict(inputs)
         self._step = _Step(rest.pop(TARGETS_KEY, None))
         try:
@@ -167,8 +167,8 @@ class LossPart(LogPart):
     def _plan_beside_own_loss(self, head: ModelHead, inputs: Mapping[str, Any], targets: TargetBatch) -> Plan:
         if self.diagnostic_config.abnormal_weight != 1:
             raise DlossError(
-                "abnormal_weight changes cross-entropy, which your compute_loss or compute_loss_func computes. "
-                "Leave it at 1, or drop your own loss."
+                "abnormal_weight changes cross-entropy, which your compute_loss or compute_loss_func "
+                "computes. Leave it at 1, or drop your own loss."
             )
         reason = "the trainer has a loss of its own"
         try:
@@ -185,9 +185,9 @@ class LossPart(LogPart):
             and not self.compute_loss_func
         ):
             warnings.warn(
-                "This model may ignore num_items_in_batch. If your compute_loss returns its loss, that is too "
-                "large by the accumulation steps times the processes, which weakens Diagnostic Loss. Multiply "
-                "it by the batch's label count / num_items_in_batch.",
+                "This model may ignore num_items_in_batch. If your compute_loss returns its loss, that is "
+                "too large by the accumulation steps times the processes, which weakens Diagnostic Loss. "
+                "Multiply it by the batch's label count / num_items_in_batch.",
                 stacklevel=2,
             )
         return plan

@@ -44,9 +44,10 @@ def model_card(
     sections = [
         f"---\n{yaml.safe_dump(header, allow_unicode=True)}---",
         f"# {_code(name)}",
-        f"A radiology report generator, trained with Diagnostic Loss by dloss-hf {__version__}. Base model: {base}.",
-        "**For research use only.** This is no medical device. It can miss findings and invent them, and must "
-        "not inform the care of any patient. A model can also repeat parts of the reports that it was trained on.",
+        f"A radiology report generator, trained with Diagnostic Loss by dloss-hf {__version__}. "
+        f"Base model: {base}.",
+        "**For research use only.** This is no medical device. It can miss findings and invent them, and "
+        "must not inform the care of any patient. A model can also repeat parts of its training reports.",
         "## Diagnostic Loss settings",
         f"Vocabulary: {_code(vocabulary.name)}, with {concepts} concepts.",
         _table("setting", config.to_dict().items()),

@@ -22,15 +22,15 @@ def check_transformers() -> None:
 def check_parallelism(trainer: Any) -> None:
     if trainer.args.n_gpu > 1:
         raise DlossError(
-            f"This process sees {trainer.args.n_gpu} GPUs, so Trainer would use DataParallel, under which the "
-            "loss is not exact. Start the script with `accelerate launch`, or set CUDA_VISIBLE_DEVICES=0."
+            f"This process sees {trainer.args.n_gpu} GPUs, so Trainer would use DataParallel, under which "
+            "the loss is not exact. Start with `accelerate launch`, or set CUDA_VISIBLE_DEVICES=0."
         )
     parallelism = getattr(trainer.accelerator, "parallelism_config", None)
     for setting, kind in (("tp_size", "tensor"), ("cp_size", "context"), ("sp_size", "sequence")):
         size = getattr(trainer.accelerator, setting, None) or getattr(parallelism, setting, None) or 1
         if size > 1 or (setting == "tp_size" and trainer.get_tp_size() > 1):
             raise DlossError(
-                f"{kind.capitalize()} parallelism spreads one row over several processes, and Diagnostic Loss "
+                f"{kind.capitalize()} parallelism spreads one row over processes, and Diagnostic Loss "
                 f"needs it whole. Set {setting}=1, and use FSDP2 or DeepSpeed ZeRO to save memory."
             )
 

@@ -9,4 +9,4 @@ _SFTTrainer: Any = import_extra("trl", "trl").SFTTrainer
 
 
 class DiagnosticSFTTrainer(DiagnosticTrainerMixin, _SFTTrainer):
-    """`SFTTrainer` with Diagnostic Loss. It takes the same arguments, plus `concepts` and `diagnostic_config`."""
+    """`SFTTrainer` with Diagnostic Loss. It takes its arguments, plus `concepts` and `diagnostic_config`."""

@@ -32,8 +32,8 @@ class TrlPart(LossPart):
     ) -> Any:
         if packing and args.packing_strategy != "bfd":
             raise DlossError(
-                f"packing_strategy={args.packing_strategy!r} cuts reports in two, which can part a finding from "
-                "its negation. Use packing_strategy='bfd'."
+                f"packing_strategy={args.packing_strategy!r} cuts reports in two, which can part a finding "
+                "from its negation. Use packing_strategy='bfd'."
             )
         if packing and (lost := [name for name in ROW_COLUMNS if name in next(iter(dataset))]):
             raise DlossError(

@@ -19,12 +19,18 @@ SCENARIOS = {
     "lora": {"family": "llava", "lora": True},
     "dense": {"family": "llava", "head": "dense"},
     "t5": {"family": "t5"},
+    "longer_logits": {"family": "git"},
     "no_target_on_one_rank": {"rows": families.ROWS[:4]},
     "short_last_batch": {"rows": families.ROWS[:7], "accelerator_config": {"even_batches": False}},
     "streamed": {"streamed": True},
     "streamed_undispatched": {"streamed": True, "accelerator_config": {"dispatch_batches": False}},
     "own_token_counts": {"rows": [families.ROWS[0]] * 4, "average_tokens_across_devices": False},
 }
+
+
+def scenarios(strategy):
+    # FSDP2 refuses T5's three-way tied embeddings, under the stock Trainer too.
+    return {name: scenario for name, scenario in SCENARIOS.items() if (name, strategy) != ("t5", "fsdp2")}
 
 
 class ShardedTrainer(DiagnosticTrainer):
@@ -65,14 +71,14 @@ def step(
     )
     trainer.train()
     assert all(isinstance(weight, DTensor) == is_sharded for weight in model.parameters())
-    assert runs.is_fused(trainer) == (head == "auto")
+    assert runs.is_fused(trainer) == (head == "auto" and family != "git")
     weights = {name: w.full_tensor() if is_sharded else w for name, w in runs.weights(model).items()}
     return {"weights": weights, "log": trainer.state.log_history[0], "eval": trainer.evaluate(families.ROWS)}
 
 
 if __name__ == "__main__":
     output, strategy = Path(sys.argv[1]), sys.argv[2]
-    for name, scenario in SCENARIOS.items():
+    for name, scenario in scenarios(strategy).items():
         result = step(output / name, strategy == "fsdp2", **scenario)
         if torch.distributed.get_rank() == 0:
             torch.save(result, output / f"{name}.pt")

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from tests.training import families, runs
-from tests.training.on_two_processes import SCENARIOS
+from tests.training.on_two_processes import scenarios
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp2"])
@@ -14,7 +14,7 @@ def test_two_processes_take_the_hand_written_step(strategy, tmp_path, pytestconf
     command = [*launch, "--nproc-per-node=2", "-m", "tests.training.on_two_processes", tmp_path, strategy]
     subprocess.run(command, cwd=pytestconfig.rootpath, check=True, timeout=900)
 
-    for name, scenario in SCENARIOS.items():
+    for name, scenario in scenarios(strategy).items():
         with subtests.test(name):
             family, result = scenario.get("family", "llama"), torch.load(tmp_path / f"{name}.pt")
             expected = families.build(family, scenario.get("lora", False))
