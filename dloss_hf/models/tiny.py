@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import (
     CLIPImageProcessorPil,
     CLIPVisionConfig,
@@ -11,9 +10,10 @@ from transformers import (
     LlavaConfig,
     LlavaForConditionalGeneration,
     LlavaProcessor,
-    PreTrainedTokenizerFast,
     set_seed,
 )
+
+from dloss_hf.models.tiny_tokenizer import train_tokenizer as _train_tokenizer
 
 _CHAT_TEMPLATE = (
     "{% for message in messages %}<{{ message.role }}>{% for part in message.content %}"
@@ -52,16 +52,3 @@ def save_tiny_model(folder: Path, texts: Iterable[str], *, image_size: int, seed
         vision_feature_select_strategy="default",
         chat_template=_CHAT_TEMPLATE,
     ).save_pretrained(folder)
-
-
-def _train_tokenizer(texts: Iterable[str]) -> PreTrainedTokenizerFast:
-    tokenizer = Tokenizer(models.BPE())
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    trainer = trainers.BpeTrainer(
-        special_tokens=["<pad>", "<end>", "<image>", "<user>", "<assistant>"],
-        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
-        show_progress=False,
-    )
-    tokenizer.train_from_iterator((f" {text}" for text in texts), trainer)
-    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token="<pad>", eos_token="<end>")
