@@ -14,6 +14,7 @@ An example is a plain dict, as Trainer's datasets hold:
 """
 
 import json
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -162,7 +163,8 @@ def _example(table: Table, row: Row, names: Mapping[str, str | None], source: st
         "table_id": identifier,
         "source": source,
         "study": f"{source}/{cell('study_column') or identifier}",
-        "patient": cell("patient_column"),
+        # pandas saves 10 as 10.0, and one patient must stay one across pooled tables.
+        "patient": re.sub(r"^(\d+)\.0$", r"\1", cell("patient_column")),
         "where": row.where,
         "split": read_split(cell("split_column"), row.where) if cell("split_column") else "",
         "images": scan_paths(table, row, names["image_column"]),

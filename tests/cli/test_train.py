@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import datasets
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -11,6 +12,7 @@ from dloss_hf import DiagnosticLossConfig
 from dloss_hf.cli.main import main
 from dloss_hf.evaluation.evaluate import evaluate_reports
 from dloss_hf.files.tables import write_jsonl
+from tests.loopback_hub import loopback_hub
 from tests.workflows import tiny_runs
 from tests.workflows.tiny_runs import ABNORMAL, NORMAL, generate, logged, read_jsonl, train, write_csv
 
@@ -104,6 +106,15 @@ def test_a_resumed_run_ends_as_the_straight_one_did(trained, model, table, tmp_p
     torch.testing.assert_close(load_file(tmp_path / ADAPTER), load_file(trained / ADAPTER))
 
 
+def test_a_run_without_lora_resumes_from_its_weights(model, table, tmp_path):
+    run = {"model": model, "data": table, "max_steps": 4, "lora_r": 0}
+    assert train(**run, output_dir=tmp_path / "a", save_strategy="steps", save_steps=2) == 0
+    assert (
+        train(**run, output_dir=tmp_path / "b", resume_from_checkpoint=tmp_path / "a" / "checkpoint-2") == 0
+    )
+    torch.testing.assert_close(*(load_file(tmp_path / name / "model.safetensors") for name in "ab"))
+
+
 def test_an_earlier_run_is_replaced_only_when_asked_and_only_by_one_that_starts(
     trained, model, table, tmp_path
 ):
@@ -148,7 +159,7 @@ def test_a_push_is_private_and_generate_reads_it_by_its_id(model, table, tmp_pat
     out = tmp_path / "o"
     out.mkdir()
     (out / "predictions.jsonl").write_text(NORMAL)
-    with tiny_runs.hub(monkeypatch, tmp_path / "cache") as hub:
+    with loopback_hub(monkeypatch, tmp_path / "cache") as hub:
         flags = {"push_to_hub": True, "hub_model_id": "lab/reports", "save_strategy": "epoch"}
         assert train(model=model, data=table, output_dir=out, organ_rows=True, **flags) == 0
         assert generate(model="lab/reports", data=table, out=tmp_path / "hub.jsonl") == 0
@@ -166,7 +177,7 @@ def test_a_hub_that_fails_is_one_message_and_costs_no_training(model, table, tmp
         handler.close_connection = True
 
     run = {"model": model, "data": table, "output_dir": tmp_path / "o", "push_to_hub": True}
-    with tiny_runs.hub(monkeypatch, tmp_path / "cache") as hub:
+    with loopback_hub(monkeypatch, tmp_path / "cache") as hub:
         with monkeypatch.context() as patch:
             patch.setattr(hub.RequestHandlerClass, "_create", hang_up)
             assert train(**run) == 1
@@ -261,3 +272,44 @@ def test_generate_finds_a_base_model_that_has_moved(table, tmp_path, capsys):
     assert generate(**flags) == 1
     assert "--base-model" in capsys.readouterr().err
     assert generate(**flags, base_model=moved) == 0
+
+
+@pytest.mark.parametrize(
+    "flags", [{"gradient_checkpointing": True}, {"dataloader_num_workers": 1}, {"head": "dense"}], ids=str
+)
+def test_flags_that_trade_memory_and_speed_change_no_weight(model, table, tmp_path, flags):
+    run = {"model": model, "data": table, "optim": "sgd", "learning_rate": 0.1, "lora_dropout": 0}
+    assert train(**run, output_dir=tmp_path / "a") == 0
+    assert train(**run, output_dir=tmp_path / "b", **flags) == 0
+    torch.testing.assert_close(load_file(tmp_path / "a" / ADAPTER), load_file(tmp_path / "b" / ADAPTER))
+
+
+def test_bfloat16_keeps_the_trained_weights_in_float32(trained, model, table, tmp_path):
+    assert (
+        train(
+            model=model,
+            data=table,
+            output_dir=tmp_path,
+            bf16=True,
+            score_validation=True,
+            max_report_tokens=24,
+        )
+        == 0
+    )
+    assert logged(tmp_path)[0]["loss"] == pytest.approx(logged(trained)[0]["loss"], rel=0.02)
+    assert {weight.dtype for weight in load_file(tmp_path / ADAPTER).values()} == {torch.float32}
+    assert generate(model=tmp_path, data=table, out=tmp_path / "p.jsonl") == 0
+
+
+def test_a_datasets_folder_that_holds_its_images_trains_as_the_csv_does(trained, model, table, tmp_path):
+    splits = {}
+    for row in tiny_runs.rows(tmp_path):
+        image = {"bytes": (tmp_path / row["image"]).read_bytes(), "path": None}
+        splits.setdefault(row.pop("split"), []).append({**row, "image": image})
+    parts = {
+        name: datasets.Dataset.from_list(rows).cast_column("image", datasets.Image())
+        for name, rows in splits.items()
+    }
+    datasets.DatasetDict(parts).save_to_disk(tmp_path / "set")
+    assert train(model=model, data=tmp_path / "set", output_dir=tmp_path / "o", max_steps=4) == 0
+    torch.testing.assert_close(load_file(tmp_path / "o" / ADAPTER), load_file(trained / ADAPTER))

@@ -17,6 +17,7 @@ from dloss_hf.files.tables import write_jsonl
 from dloss_hf.imaging.store import FeatureStore
 from dloss_hf.workflows.phantom import write_phantoms
 from dloss_hf.workflows.presets import PRESET_NAMES
+from tests.loopback_hub import loopback_hub
 from tests.models import tiny_families
 from tests.workflows import tiny_runs
 from tests.workflows.tiny_runs import (
@@ -196,7 +197,7 @@ def test_two_processes_embed_and_print_once_and_train_as_one_does(table, tmp_pat
 
 
 def test_a_pushed_model_reads_new_images_by_its_id(table, tmp_path, monkeypatch):
-    with tiny_runs.hub(monkeypatch, tmp_path / "cache") as hub:
+    with loopback_hub(monkeypatch, tmp_path / "cache") as hub:
         assert train(data=table, output_dir=tmp_path / "o", push_to_hub=True) == 0
         assert generate(model="user/o", data=table, out=tmp_path / "hub.jsonl") == 0
     assert not any(

@@ -204,3 +204,11 @@ def test_an_assembled_report_says_which_organ_each_line_is_about():
     assert assemble_report(texts, ConceptVocabulary.from_pretrained("abdominal-ct")) == (
         "Liver: Small cyst.\nThe spleen is normal.\nKidneys: Unremarkable."
     )
+
+
+def test_a_patient_column_is_found_under_a_title_and_holds_across_tables(rows, csv):
+    first = csv([{**rows[0], "Subject ID": "10"}], "first.csv")
+    second = csv([{**rows[11], "patient_id": "10.0"}], "second.csv")
+    second.write_text(f"Export,of,chest,studies,2024\n{second.read_text()}")
+    with pytest.raises(DlossError, match=r"One patient is in two splits.*second.csv, row 3"):
+        read(first, second)

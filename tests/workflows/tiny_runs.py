@@ -2,7 +2,6 @@
 
 import csv
 import json
-from contextlib import contextmanager
 
 import numpy as np
 from PIL import Image
@@ -10,7 +9,6 @@ from PIL import Image
 from dloss_hf.cli.main import main
 from dloss_hf.models.prompts import ORGAN_PROMPT, REPORT_PROMPT
 from dloss_hf.models.tiny import save_tiny_model
-from tests.loopback_hub import loopback_hub
 
 NORMAL = "The heart is normal in size. The lungs are clear."
 ABNORMAL = "There is cardiomegaly. The lungs are clear. There is a small pleural effusion."
@@ -83,17 +81,3 @@ def train(**flags):
 
 def generate(**flags):
     return main(words("generate", **{"max_new_tokens": 3, **flags}))
-
-
-@contextmanager
-def hub(monkeypatch, cache):
-    """A loopback Hub that tokenizers and processors load from: they keep a client, and list a folder."""
-    with loopback_hub(monkeypatch, cache) as server:
-        monkeypatch.setattr("transformers.utils.hub._hf_api", None, raising=False)
-        get = server.RequestHandlerClass.do_GET
-        monkeypatch.setattr(
-            server.RequestHandlerClass,
-            "do_GET",
-            lambda self: self._reply([]) if "/tree/" in self.path else get(self),
-        )
-        yield server
