@@ -3,10 +3,10 @@
 import argparse
 
 from dloss_hf.evaluation.metric_names import DEFAULT_METRICS
-from dloss_hf.workflows.run_config import config_from_flags, run_parser
+from dloss_hf.workflows.run_config import RunParser, config_from_flags, run_parser
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser() -> RunParser:
     search = argparse.ArgumentParser(add_help=False)
     add = search.add_argument_group("search").add_argument
     add(

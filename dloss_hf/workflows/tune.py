@@ -131,9 +131,13 @@ class Search:
     def _run_config(self, trial: Trial, seed: int) -> RunConfig:
         name = "/".join(filter(None, [self._config.settings.get("run_name"), trial.name, f"seed-{seed}"]))
         changes = {"seed": seed, "run_name": name, "overwrite": False, "resume_from_checkpoint": "last"}
-        if self._config.reads_features and not self._config.features.features:
-            changes["features"] = self.folder.path / "features"  # so that each scan is embedded once
-        return trial.config.replace(output_dir=self.folder.run(trial.name, seed), **changes)
+        return self._with_store(trial.config).replace(output_dir=self.folder.run(trial.name, seed), **changes)
+
+    def _with_store(self, config: RunConfig) -> RunConfig:
+        """Every run, and a later one from the best config, reads one store: each scan is embedded once."""
+        if config.reads_features and not config.features.features:
+            return config.replace(features=self.folder.path.absolute() / "features")
+        return config
 
     def _finish(self, trial: Trial, seed: int, rows: list[dict[str, Any]]) -> None:
         write_jsonl(self.folder.predictions(trial.name, seed), rows)
@@ -178,7 +182,8 @@ class Search:
             page=self.folder.page,
         )
         of_this_search = ("output_dir", "overwrite", "resume_from_checkpoint")
-        kept = {name: value for name, value in best.config.settings.items() if name not in of_this_search}
+        settings = self._with_store(best.config).settings
+        kept = {name: value for name, value in settings.items() if name not in of_this_search}
         RunConfig(kept).save(self.folder.best_config)
         results = {
             "metric": metric,

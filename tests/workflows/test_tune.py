@@ -178,7 +178,8 @@ def test_organ_rows_on_features_share_one_store(config, tmp_path):
     assert main(command(tmp_path / "run.yaml", folder, "--grid", "tau=4")) == 0
     comparison = json.loads((folder / "results.json").read_text())["comparison"]
     assert (comparison["studies"], comparison["rows"]) == (6, 18)
-    assert list(folder.rglob("features")) == [folder / "features"]
+    assert main(["train", "--config", str(folder / "best.yaml"), "--output-dir", str(tmp_path / "best")]) == 0
+    assert list(tmp_path.rglob("features")) == [folder / "features"]
 
 
 def test_two_processes_search_together(config, tmp_path):
