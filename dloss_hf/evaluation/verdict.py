@@ -89,6 +89,8 @@ def _caveats(metric: str, metrics: Mapping[str, Difference], candidate: str) -> 
         caveats.append("Wording does not show whether the findings are right. Add --concepts to score those.")
     elif metric in TEXT_METRICS:
         caveats.append("Add --concepts to see how much of this comes from the image.")
+    elif metrics["finding_f1"]["baseline"] == metrics["finding_f1"]["candidate"] == 0:
+        caveats.append("Neither side states a single true finding, so this is no sign that they are alike.")
     elif metrics["finding_f1"]["outcome"] == "higher" and metrics[metric]["outcome"] != "higher":
         caveats.append(
             f"Finding F1 is higher, but {candidate} may only be saying more: "

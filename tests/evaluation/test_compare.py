@@ -131,6 +131,13 @@ def test_saying_more_is_not_called_better():
     assert sum("collapsed" in warning for warning in result["warnings"]) == 2
 
 
+def test_a_tie_at_zero_is_told_apart_from_a_real_tie():
+    rows = noisy_rows(40, 0.5, 0)
+    silent = [row | {"prediction": report(())} for row in rows]
+    for side, is_said in [(silent, True), (rows, False)]:
+        assert ("Neither side" in " ".join(compare(side, side)["verdict"]["details"])) == is_said
+
+
 def test_a_run_does_not_differ_from_itself():
     rows = noisy_rows(40, 0.5, 0)
     result = compare([rows, rows], [rows, rows])
