@@ -152,17 +152,12 @@ def test_the_config_of_a_decoder_with_its_own_code_can_be_read():
     assert ReportConfig.from_dict(json.loads(config.to_json_string())).context_length() == 77
 
 
-def test_a_push_is_private_and_loadable(tmp_path, decoder, monkeypatch):
-    def push_files(repo_id, files, *, private, **_):
-        for name, path in files.items():
-            shutil.copy(path, tmp_path / name)
-        return private
-
-    monkeypatch.setattr("dloss_hf.files.hub.push_files", push_files)
+def test_a_push_is_private_and_loadable(decoder, hub):
     model, collator = built(ROWS, decoder=decoder)
-    assert nudge(model).push_to_hub("owner/name", tokenizer=collator.tokenizer) is True
-    loaded = ReportModel.from_pretrained(tmp_path)
-    batch = ReportCollator(AutoTokenizer.from_pretrained(tmp_path), loaded.config)(ROWS)
+    nudge(model).push_to_hub("owner/name", tokenizer=collator.tokenizer)
+    assert hub.repositories["owner/name"].private
+    loaded = ReportModel.from_pretrained("owner/name")
+    batch = ReportCollator(AutoTokenizer.from_pretrained("owner/name"), loaded.config)(ROWS)
     assert torch.equal(loaded(**batch).logits, model(**batch).logits)
 
 
