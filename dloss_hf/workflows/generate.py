@@ -117,7 +117,7 @@ def _load(
 ) -> tuple[Any, PromptCollator, list[Example]]:
     """The model, its collator, and the examples that it can read. Their scans are checked first."""
     device = best_device()
-    how = {
+    how: dict[str, Any] = {
         "dtype": torch.float32 if device.type == "cpu" else getattr(torch, saved.dtype),
         "base_model": options.base_model,
         "trust_remote_code": options.trust_remote_code,
@@ -139,7 +139,7 @@ def _load(
 
 
 def _output_row(example: Example, prediction: str, is_pooled: bool, kept: Sequence[str]) -> dict[str, str]:
-    row = {key: example[key] for key in ("id", "organ") if key in example}
+    row: dict[str, str] = {key: example[key] for key in ("id", "organ") if key in example}
     row["prediction"] = prediction
     if example["text"]:
         row["reference"] = example["text"]

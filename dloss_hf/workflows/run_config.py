@@ -166,7 +166,7 @@ def _read_yaml(path: Path) -> dict[str, Any]:
         raise DlossError(f"{path} cannot be read: {error.strerror}.") from error
     except yaml.YAMLError as error:
         raise DlossError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
-    if not isinstance(content, dict):
+    if tree is None or not isinstance(content, dict):
         raise DlossError(f"{path} must hold one `name: value` line for each setting.")
     seen = set()
     for key, _ in tree.value:

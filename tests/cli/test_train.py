@@ -172,6 +172,22 @@ def test_a_push_is_private_and_generate_reads_it_by_its_id(model, table, tmp_pat
     assert read_jsonl(tmp_path / "hub.jsonl") == read_jsonl(tmp_path / "local.jsonl")
 
 
+def test_a_public_push_is_asked_for_and_each_upload_can_generate(model, table, tmp_path, monkeypatch):
+    uploads = []
+    with loopback_hub(monkeypatch, tmp_path / "cache") as hub:
+        commit = hub.RequestHandlerClass._commit
+
+        def record(handler, name, body):
+            uploads.append(b"dloss_run.json" in body)
+            commit(handler, name, body)
+
+        monkeypatch.setattr(hub.RequestHandlerClass, "_commit", record)
+        flags = {"push_to_hub": True, "hub_private_repo": "false", "save_strategy": "steps", "save_steps": 1}
+        assert train(model=model, data=table, output_dir=tmp_path / "o", **flags) == 0
+    assert not hub.repositories["user/o"].private
+    assert uploads == [True] * 3
+
+
 def test_a_hub_that_fails_is_one_message_and_costs_no_training(model, table, tmp_path, monkeypatch, capsys):
     def hang_up(handler, *_):
         handler.close_connection = True
@@ -225,6 +241,10 @@ def test_validation_reports_choose_the_best_checkpoint(model, table, tmp_path):
     scores = [entry["eval_finding_f1"] for entry in logged(tmp_path) if "eval_finding_f1" in entry]
     assert len(scores) == 2
     assert json.loads((tmp_path / "trainer_state.json").read_text())["best_metric"] == max(scores)
+    best, other = (
+        tmp_path / f"checkpoint-{step}" / ADAPTER for step in ((1, 2) if scores[0] >= scores[1] else (2, 1))
+    )
+    assert best.read_bytes() == (tmp_path / ADAPTER).read_bytes() != other.read_bytes()
 
 
 @pytest.mark.parametrize(

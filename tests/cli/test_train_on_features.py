@@ -205,3 +205,22 @@ def test_a_pushed_model_reads_new_images_by_its_id(table, tmp_path, monkeypatch)
     )  # The patients' features stay here.
     assert generate(model=tmp_path / "o", data=table, out=tmp_path / "local.jsonl") == 0
     assert read_jsonl(tmp_path / "hub.jsonl") == read_jsonl(tmp_path / "local.jsonl")
+
+
+def test_early_stopping_ends_with_the_best_checkpoints_weights(rows, tmp_path):
+    # Validation contradicts training, so its loss rises as the model learns.
+    rows[8:10] = [{**row, "text": "Large right pneumothorax with a mass."} for row in rows[8:10]]
+    flags = {
+        "early_stopping_patience": 2,
+        "eval_steps": 1,
+        "save_strategy": None,
+        "max_steps": 40,
+        "learning_rate": 0.03,
+    }
+    assert train(data=write_csv(tmp_path / "t.csv", rows), output_dir=tmp_path / "o", **flags) == 0
+    losses = {entry["step"]: entry["eval_loss"] for entry in logged(tmp_path / "o") if "eval_loss" in entry}
+    best = min(losses, key=losses.get)
+    assert max(losses) == best + 2 < 40
+    torch.testing.assert_close(
+        load_file(tmp_path / "o" / WEIGHTS), load_file(tmp_path / "o" / f"checkpoint-{best}" / WEIGHTS)
+    )
