@@ -43,7 +43,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         import_module(f"dloss_hf.cli.{command}").run(arguments[1:])
-    except (DlossError, OSError) as error:
+    except (DlossError, OSError, ImportError) as error:  # A flag may need a package that is not installed.
         print(f"dloss-hf {command}: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
 
 from dloss_hf.files.errors import DlossError
@@ -20,14 +22,18 @@ def best_device() -> torch.device:
 
 
 @contextmanager
-def loading(name: str) -> Iterator[None]:
-    """Words a failure to load `name` as one message."""
+def loading(source: str | Path) -> Iterator[None]:
+    """Words a failure to load `source` as one message."""
+    name = str(source)
+    # A Hub id has one slash at most, and a mistyped path should not be sent there.
+    if (name.startswith((".", "/")) or name.count("/") > 1) and not Path(name).exists():
+        raise DlossError(f"The model {name} does not exist. Give a folder, or a Hub id such as 'owner/name'.")
     try:
         yield
     except DlossError:
         raise
-    except (OSError, ValueError, ImportError) as error:
-        cause = str(error).strip().splitlines()[0]
+    except (OSError, ValueError, ImportError, SafetensorError) as error:
+        cause = str(error).strip().partition("\n")[0]
         raise DlossError(
             f"The model {name!r} could not be loaded from a folder or the Hub: {cause}"
         ) from error

@@ -57,6 +57,7 @@ class ExampleReader:
     skipped: Counter[str] = field(default_factory=Counter)
 
     def read(self, paths: Sequence[str | Path]) -> list[Example]:
+        paths = [Path(path).expanduser() for path in paths]  # No shell has read a YAML file's paths.
         if len({Path(path).resolve() for path in paths}) < len(paths):
             raise DlossError("--data names one table twice. Give each once.")
         stems = [Path(path).stem for path in paths]

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 
 from dloss_hf.concepts.vocabulary import ConceptVocabulary
-from dloss_hf.files.errors import DlossError
 from dloss_hf.files.hub import fetch_file
 from dloss_hf.files.progress import with_progress
 from dloss_hf.files.tables import write_jsonl
@@ -27,6 +26,7 @@ from dloss_hf.workflows.organ_examples import ask_for_each_organ, assemble_repor
 from dloss_hf.workflows.output_folder import check_is_no_input
 from dloss_hf.workflows.saved_run import RUN_FILE, SavedRun
 from dloss_hf.workflows.splits import TEST, read_split
+from dloss_hf.workflows.training_data import check_prompts
 
 _OWN_KEYS = ("id", "organ", "prediction", "reference")
 
@@ -73,6 +73,7 @@ def generate(
     with tempfile.TemporaryDirectory(prefix="dloss-hf-features-") as scratch:
         store = Path(options.features or scratch).expanduser()
         loaded, collator, examples = _load(str(model), saved, examples, store, options, reader.skipped)
+        check_prompts(examples, collator.tokenizer)
         print(f"{chosen}{describe_skipped(reader.skipped)}", file=sys.stderr)
         written = _write_reports(loaded, collator, examples, options.decoding)
     files = [list(zip(examples, written, strict=True))]
@@ -149,10 +150,12 @@ def _output_row(example: Example, prediction: str, is_pooled: bool, kept: Sequen
 
 
 def _saved_run(model: str) -> SavedRun:
-    if Path(model).is_dir() and not Path(model, RUN_FILE).is_file():
-        raise DlossError(
-            f"{model} has no {RUN_FILE}. Give the output of dloss-hf train, or a checkpoint in it."
-        )
+    if Path(model).exists():
+        for name in (RUN_FILE, "*.safetensors"):
+            require(
+                Path(model).is_dir() and any(Path(model).glob(name)),
+                f"{model} has no {name}. Give the output folder of dloss-hf train, or a checkpoint in it.",
+            )
     return SavedRun.load(fetch_file(model, RUN_FILE))
 
 

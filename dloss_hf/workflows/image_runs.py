@@ -27,7 +27,7 @@ def start(options: ModelOptions, saved: SavedRun) -> tuple[Any, ImageCollator]:
     """The model to train, and its collator."""
     # The adapter records this name, and must find its base from any folder.
     name = str(options.model)
-    name = str(Path(name).resolve()) if Path(name).is_dir() else name
+    name = str(folder.resolve()) if (folder := Path(name).expanduser()).is_dir() else name
     with loading(name):
         is_adapter = find_adapter_config_file(name)
     if is_adapter:

@@ -50,6 +50,10 @@ class DataOptions:
         require(0 <= self.validation_fraction < 1, "validation_fraction must be from 0 to under 1.")
         require(self.max_report_tokens > 0, "max_report_tokens must be at least 1.")
         require(not (self.label_table and self.target_file), "Give label_table or target_file, not both.")
+        require(
+            self.label_table or not (self.label_columns or self.label_id_column),
+            "label_columns and label_id_column need label_table, which may be the same file as data.",
+        )
 
 
 @dataclass(frozen=True)
@@ -71,6 +75,7 @@ class ModelOptions:
 
     def __post_init__(self) -> None:
         require(self.lora_r >= 0, "lora_r must be 0 or more.")
+        require(self.lora_alpha > 0, "lora_alpha must be at least 1.")
         require(0 <= self.lora_dropout < 1, "lora_dropout must be from 0 to under 1.")
         require(self.max_image_size >= 0, "max_image_size must be 0 or more.")
 

@@ -15,6 +15,7 @@ from dloss_hf.imaging.store import FeatureStore, is_store
 from dloss_hf.models.generation import Decoding, PromptCollator, generate_reports
 from dloss_hf.training.trainers import DiagnosticTrainer
 from dloss_hf.workflows import feature_runs, image_runs
+from dloss_hf.workflows.argument_checks import check_arguments
 from dloss_hf.workflows.examples import Example
 from dloss_hf.workflows.options import require
 from dloss_hf.workflows.output_folder import (
@@ -27,7 +28,12 @@ from dloss_hf.workflows.pushing import check_can_push, hub_failure_meaning
 from dloss_hf.workflows.run_config import RunConfig
 from dloss_hf.workflows.saved_run import SavedRun, SaveRunCallback, check_same_run
 from dloss_hf.workflows.splits import TRAIN, VALIDATION
-from dloss_hf.workflows.training_data import TrainingData, count_long_reports, read_training_data
+from dloss_hf.workflows.training_data import (
+    TrainingData,
+    check_prompts,
+    count_long_reports,
+    read_training_data,
+)
 
 
 @dataclass(frozen=True)
@@ -63,6 +69,7 @@ def prepare_run(config: RunConfig, *, callbacks: Sequence[TrainerCallback] = ())
     folder = _checked_output_folder(config)
     config.check_model_choice()
     arguments = config.training_arguments()
+    check_arguments(arguments)
     if arguments.process_index != 0:
         disable_progress_bar()
     data = _read_data(config, arguments)
@@ -78,6 +85,7 @@ def prepare_run(config: RunConfig, *, callbacks: Sequence[TrainerCallback] = ())
         model, collator = image_runs.start(config.model, saved)
     else:
         model, collator = feature_runs.start(config, data.of(TRAIN), store, saved)
+    check_prompts(data.examples, collator.tokenizer)
     _say_what_was_read(arguments, data, collator.tokenizer, saved)
     trainer = DiagnosticTrainer(
         model=model,

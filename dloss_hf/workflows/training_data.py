@@ -1,7 +1,7 @@
 """From a run's tables to its training and validation examples."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -86,18 +86,27 @@ def read_training_data(
 
 def count_long_reports(examples: Sequence[Example], tokenizer: Any, limit: int) -> int:
     """How many reports pass `limit` tokens. Refuses one that spells a control token, such as `<image>`."""
-    controls, count = control_token_ids(tokenizer), 0
+    return sum(length > limit for length in _plain_lengths(examples, "text", tokenizer))
+
+
+def check_prompts(examples: Sequence[Example], tokenizer: Any) -> None:
+    """Refuses a prompt that spells a control token, since the image's and the chat's are added around it."""
+    distinct = {example["prompt"]: example for example in reversed(examples)}
+    list(_plain_lengths(list(distinct.values()), "prompt", tokenizer))
+
+
+def _plain_lengths(examples: Sequence[Example], key: str, tokenizer: Any) -> Iterator[int]:
+    controls = control_token_ids(tokenizer)
     for start in range(0, len(examples), 1000):
         chunk = examples[start : start + 1000]
-        encoded = tokenizer([example["text"] for example in chunk], add_special_tokens=False, verbose=False)
+        encoded = tokenizer([example[key] for example in chunk], add_special_tokens=False, verbose=False)
         for example, ids in zip(chunk, encoded["input_ids"], strict=True):
-            count += len(ids) > limit
             if found := controls.intersection(ids):
-                token = tokenizer.convert_ids_to_tokens(min(found))
                 raise DlossError(
-                    f"{example['where']}: the report holds the model's token {token}. Remove it."
+                    f"{example['where']}: the {'report' if key == 'text' else key} holds the model's token "
+                    f"{tokenizer.convert_ids_to_tokens(min(found))}. Remove it: those are added for you."
                 )
-    return count
+            yield len(ids)
 
 
 def _labels_and_vocabulary(options: DataOptions) -> tuple[LabelFile | None, ConceptVocabulary]:

@@ -255,6 +255,17 @@ def test_validation_reports_choose_the_best_checkpoint(model, table, tmp_path):
         ({"text": "See <image> here."}, {}, "row 2: the report holds the model's token <image>"),
         ({}, {"image_column": "text"}, "cannot hold both scans and reports"),
         ({}, {"model": "."}, "could not be loaded"),
+        ({}, {"model": "./no/model"}, "./no/model does not exist"),
+        ({}, {"prompt": "<image> Describe."}, "row 2: the prompt holds the model's token <image>"),
+        ({}, {"per_device_train_batch_size": 0}, "per_device_train_batch_size must be above 0"),
+        ({}, {"learning_rate": "nan"}, "learning_rate must be above 0"),
+        ({}, {"max_steps": 0}, "max_steps must be at least 1"),
+        ({}, {"seed": -1}, "seed must be from 0"),
+        ({}, {"fp16": True, "use_cpu": True}, "needs a GPU"),
+        ({}, {"train_sampling_strategy": "group_by_length"}, "cannot be grouped by length"),
+        ({}, {"metric_for_best_model": "rougel", "save_strategy": None}, "'rouge_l'"),
+        ({}, {"report_to": "comet_ml"}, "'comet_ml' is not a tracker that is installed"),
+        ({}, {"label_columns": "nodule"}, "need label_table"),
         ({}, {"resume_from_checkpoint": "nowhere"}, "nowhere is not a checkpoint"),
         ({}, {"eval_strategy": "steps", "split_column": "part"}, "needs validation"),
     ],
@@ -271,7 +282,13 @@ def test_bad_input_ends_train_with_one_message_and_no_output(model, tmp_path, ca
 
 def test_bad_input_ends_generate_with_one_message_and_no_output(trained, model, table, tmp_path, capsys):
     good = {"model": trained, "data": table, "out": tmp_path / "p.jsonl"}
+    damaged, emptied = (shutil.copytree(trained, tmp_path / name) for name in ("damaged", "emptied"))
+    (damaged / ADAPTER).write_bytes(b"cut")
+    (emptied / ADAPTER).unlink()
     for flags, message in [
+        ({"model": damaged}, "could not be loaded"),
+        ({"model": emptied}, "has no *.safetensors"),
+        ({"model": trained / ADAPTER}, "Give the output folder"),
         ({"model": model}, "has no dloss_run.json"),
         ({"out": trained / "dloss_run.json"}, "one of this command's inputs"),
         ({"out": tmp_path / "p.csv"}, "End it in .jsonl"),
