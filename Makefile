@@ -1,13 +1,21 @@
 PYTHON ?= python3
 BIN := .venv/bin
+WITHOUT_TRAINERS := tests/loss tests/targets/test_collator.py tests/targets/test_token_map.py \
+	tests/concepts/test_vocabulary.py tests/training/test_recipe.py
+TRAINERS := tests/heads $(filter-out %_trl.py %_recipe.py,$(wildcard tests/training/test_*.py))
 
-.PHONY: demo test lint
+.PHONY: demo test test-oldest lint
 
 demo: .venv/.installed
 	$(BIN)/dloss-hf demo --out demo-output
 
 test: lint
 	$(BIN)/pytest -n 2 -q
+
+test-oldest: .venv-4.44/.installed .venv-4.56/.installed .venv-5.17/.installed
+	.venv-4.44/bin/pytest -q $(WITHOUT_TRAINERS)
+	.venv-4.56/bin/pytest -n 2 -q $(WITHOUT_TRAINERS) $(TRAINERS)
+	.venv-5.17/bin/pytest -n 2 -q $(WITHOUT_TRAINERS) $(TRAINERS)
 
 lint: .venv/.installed
 	$(BIN)/ruff check .
@@ -17,4 +25,9 @@ lint: .venv/.installed
 .venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q -c constraints.txt -e ".[trl,ct,metrics,llm,dev]"
+	touch $@
+
+.venv-%/.installed: pyproject.toml constraints.txt constraints/transformers-%.txt
+	$(PYTHON) -m venv .venv-$*
+	.venv-$*/bin/pip install -q -c constraints.txt -c constraints/transformers-$*.txt -e . pytest pytest-xdist
 	touch $@

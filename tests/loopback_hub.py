@@ -4,6 +4,7 @@ import base64
 import hashlib
 import json
 import re
+import socket
 import threading
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -11,7 +12,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
 import huggingface_hub
-from huggingface_hub import constants
+from huggingface_hub import constants, file_download
 
 
 @dataclass
@@ -48,6 +49,9 @@ def loopback_hub(monkeypatch, cache):
             "HF_HUB_CACHE": str(cache),
         }.items():
             monkeypatch.setattr(constants, name, value)
+            # Older clients copy these when they are imported.
+            monkeypatch.setattr(file_download, name, value, raising=False)
+        monkeypatch.setattr(socket, "getaddrinfo", _loopback_only(socket.getaddrinfo))
         monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", hub.url)
         monkeypatch.setattr("transformers.utils.hub._hf_api", None, raising=False)
         threading.Thread(target=hub.serve_forever, kwargs={"poll_interval": 0.02}, daemon=True).start()
@@ -55,6 +59,16 @@ def loopback_hub(monkeypatch, cache):
             yield hub
         finally:
             hub.shutdown()
+
+
+def _loopback_only(resolve):
+    """A client that escaped the settings above must fail, and not reach the real Hub."""
+
+    def guarded(host, *args, **kwargs):
+        assert host in ("127.0.0.1", "localhost"), f"a test of the loopback Hub asked for {host}"
+        return resolve(host, *args, **kwargs)
+
+    return guarded
 
 
 class _Handler(BaseHTTPRequestHandler):

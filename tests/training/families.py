@@ -8,7 +8,7 @@ import torch
 import transformers as hf
 from torch.nn.functional import pad
 
-from dloss_hf.models.tiny import _train_tokenizer
+from dloss_hf.models.tiny_tokenizer import train_tokenizer
 
 PROMPT = "Describe the image."
 REPORTS = [
@@ -37,7 +37,7 @@ SPLICED = 5
 
 @cache
 def tokenizer():
-    return _train_tokenizer([PROMPT, *REPORTS])
+    return train_tokenizer([PROMPT, *REPORTS])
 
 
 class SplicingLlama(hf.LlamaForCausalLM):

@@ -12,7 +12,7 @@ from dloss_hf import DiagnosticTrainer
 from tests.training import families, runs
 
 # With two rows a batch, the second process starts with no target, and the last window is short.
-WINDOW = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 3}
+WINDOW = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 3, "per_device_eval_batch_size": 4}
 SCENARIOS = {
     "llama": {},
     "tied": {"family": "qwen2"},

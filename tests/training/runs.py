@@ -22,7 +22,10 @@ def config(**settings):
 
 
 def arguments(folder, **settings):
-    return Seq2SeqTrainingArguments(str(folder), **{**PLAIN_SGD, **settings})
+    settings = {**PLAIN_SGD, **settings}
+    if "train_sampling_strategy" not in Seq2SeqTrainingArguments.__dataclass_fields__:
+        del settings["train_sampling_strategy"]  # Older releases always shuffle.
+    return Seq2SeqTrainingArguments(str(folder), **settings)
 
 
 def trainer(model, folder, family="llama", *, loss=None, kind=DiagnosticTrainer, given=None, **settings):

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from dloss_hf import ConceptVocabulary, DiagnosticLossConfig, DlossError
-from dloss_hf.models.tiny import _train_tokenizer
+from dloss_hf.models.tiny_tokenizer import train_tokenizer
 from tests.training import families, runs
 
 SAVING = {"save_strategy": "steps", "save_steps": 2, "per_device_train_batch_size": 3, "max_steps": 4}
@@ -102,7 +102,7 @@ def test_another_vocabulary_is_reported(checkpoint, tmp_path):
 
 
 def test_another_tokenizer_is_refused(checkpoint, tmp_path):
-    other = _train_tokenizer(families.REPORTS[:3])
+    other = train_tokenizer(families.REPORTS[:3])
     with pytest.raises(DlossError, match="another tokenizer"):
         saving_trainer(tmp_path, given={"processing_class": other}).train(checkpoint)
 

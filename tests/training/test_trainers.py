@@ -7,7 +7,7 @@ from accelerate import ParallelismConfig
 from torch.nn.functional import cross_entropy
 
 from dloss_hf import DiagnosticSeq2SeqTrainer, DiagnosticTrainer, DiagnosticTrainerMixin, DlossError
-from dloss_hf.models.tiny import _train_tokenizer
+from dloss_hf.models.tiny_tokenizer import train_tokenizer
 from dloss_hf.training import setups
 from tests.training import families, runs
 
@@ -217,7 +217,7 @@ def test_a_tokenizer_that_is_not_given_is_found_and_saved(source, tmp_path, caps
 def test_a_missing_or_foreign_tokenizer_names_the_line_to_add(beside_the_model, tmp_path):
     model = families.build("llama")
     if beside_the_model:
-        _train_tokenizer(["Ganz andere Wörter stehen hier."]).save_pretrained(tmp_path / "base")
+        train_tokenizer(["Ganz andere Wörter stehen hier."]).save_pretrained(tmp_path / "base")
         model.name_or_path = str(tmp_path / "base")
     with pytest.raises(DlossError, match="Add processing_class="):
         runs.trainer(model, tmp_path, given={"processing_class": None}).train()

@@ -8,7 +8,8 @@ import trl
 from PIL import Image
 
 from dloss_hf import DiagnosticDataCollator, DiagnosticSFTTrainer, DlossError
-from dloss_hf.models.tiny import _train_tokenizer, save_tiny_model
+from dloss_hf.models.tiny import save_tiny_model
+from dloss_hf.models.tiny_tokenizer import train_tokenizer
 from tests.training import families, runs
 
 TEMPLATE = (
@@ -31,7 +32,7 @@ def conversations(layout):
 
 
 def sft(model, folder, rows, kind=DiagnosticSFTTrainer, given=None, **settings):
-    tokenizer = _train_tokenizer([families.PROMPT, *families.REPORTS])
+    tokenizer = train_tokenizer([families.PROMPT, *families.REPORTS])
     tokenizer.chat_template = TEMPLATE
     args = trl.SFTConfig(str(folder), **{**runs.PLAIN_SGD, "bf16": False, **settings})
     ours = (
