@@ -72,12 +72,20 @@ def _show(flags: argparse.Namespace, vocabulary: ConceptVocabulary, corpus: Corp
         for organ, phrase, names in shared_phrases(vocabulary)
         if organ in organs
     ]
-    for token_id, owners in tokens.shared_ids.items() if tokens else ():
-        if tokens and any(organ in organs for organ, _ in owners):
-            clashes.append(f"the token {tokens.token(token_id)!r} is in {', '.join(map('/'.join, owners))}")
+    clashes += _token_clashes(tokens, organs) if tokens else []
     print(f"\nClashes: {len(clashes):,}", *clashes, sep="\n  ")
     if tokens and flags.splits:
         print(f"\n{tokens.audit_text(flags.organ)}")
+
+
+def _token_clashes(tokens: Any, organs: list[str]) -> list[str]:
+    """A liver cyst and a renal cyst are spelt alike by nature, so only different names clash."""
+    shared: dict[tuple[str, ...], list[str]] = {}
+    for token_id, owners in tokens.shared_ids.items():
+        names = tuple(sorted({concept for organ, concept in owners if organ in organs}))
+        if len(names) > 1:
+            shared.setdefault(names, []).append(repr(tokens.token(token_id)))
+    return [f"{', '.join(names)} share the tokens {' '.join(pieces)}" for names, pieces in shared.items()]
 
 
 def _token_map(flags: argparse.Namespace, vocabulary: ConceptVocabulary) -> Any:

@@ -1,6 +1,7 @@
 """Tables as people save them, read row by row. `docs/tables.md` lists the formats and limits."""
 
 import json
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +12,8 @@ from dloss_hf.files.errors import DlossError
 from dloss_hf.files.table_cells import cell_text, fold_name, is_empty
 from dloss_hf.files.table_formats import Source, open_source, reading
 from dloss_hf.files.table_grids import Wanted
+
+_PROSE = re.compile(r".{41}|\n|[a-z]{4}[.:] \D|[a-z]{4}\.$", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -57,7 +60,7 @@ class Table:
         found = self.find(name)
         if found is None:
             # A file with no header has reports in its first row, and those must stay out of messages.
-            names = [repr(column) if len(column) <= 40 else "(long text)" for column in self.columns]
+            names = ["(text)" if _PROSE.search(column) else repr(column) for column in self.columns]
             raise DlossError(f"{self.path} has no column {name!r}. Its columns are: {', '.join(names)}.")
         return found
 

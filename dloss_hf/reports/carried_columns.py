@@ -22,7 +22,7 @@ _MIMIC_PATIENT = re.compile(r".*[/\\]p(\d{8})[/\\]s\d{8}\.txt")
 
 @dataclass(frozen=True)
 class Carried:
-    """Column names; None takes the usual one, if the table has it. A path may be a pattern: "scans/{id}.png"."""
+    """Column names; None takes the usual one, if any. A path may be a pattern, as in "scans/{id}.png"."""
 
     image: str | None = None
     volume: str | None = None

@@ -59,7 +59,7 @@ def shared_phrases(vocabulary: ConceptVocabulary) -> list[tuple[str, str, list[s
 
 
 def write_proposals(out: Path, proposals: Proposals, vocabulary: ConceptVocabulary) -> None:
-    """A file that loads as the vocabulary with the proposals. For a bundled one it holds the proposals alone."""
+    """A file that loads as the extended vocabulary. For a bundled one it holds the proposals alone."""
     extended = vocabulary.extend(proposals, name=out.stem)
     if vocabulary.name in BUNDLED and vocabulary == ConceptVocabulary.from_pretrained(vocabulary.name):
         content = {"extends": vocabulary.name, "organs": proposals}

@@ -6,7 +6,8 @@ import os
 import re
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from multiprocessing.pool import AsyncResult, ThreadPool
 from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
@@ -84,17 +85,19 @@ class LlmClient:
         self.cache.close()
 
     def ask(self, task: str, text: str, schema: dict[str, Any], check: Callable[[Any], Answer]) -> Answer:
-        """What `check` makes of the parsed reply. It raises `NoAnswer` to reject one, which is then not kept."""
+        """What `check` makes of the parsed reply. One that it rejects with `NoAnswer` is not kept."""
         key = hashlib.sha256(json.dumps([self._model, task, text, schema]).encode()).hexdigest()
-        cached = self.cache.get(key)
-        reply = cached or self._complete(task, text, schema)
+        if cached := self.cache.get(key):
+            # A check may reject today what it once accepted, as when a vocabulary gains phrases.
+            with suppress(NoAnswer):
+                return check(json.loads(cached))
+        reply = self._complete(task, text, schema)
         try:
             parsed = json.loads(reply)
         except (ValueError, RecursionError):
             raise NoAnswer(MALFORMED) from None
         answer = check(parsed)
-        if not cached:
-            self.cache.put(key, json.dumps(parsed))
+        self.cache.put(key, json.dumps(parsed))
         return answer
 
     def map(
@@ -102,32 +105,30 @@ class LlmClient:
     ) -> Iterator[tuple[Item, Answer | NoAnswer]]:
         """Each item with its answer, in order. Only a few items are read ahead."""
         failures = 0
-        for item, future in self._ahead(question, items):
+        for item, pending in self._ahead(question, items):
             try:
-                answer: Answer | NoAnswer = future.result()
+                answer: Answer | NoAnswer = pending.get()
                 failures = 0 if answer else failures
             except NoAnswer as failure:
                 answer, failures = failure, failures + 1
                 if failures >= _FAILURES_IN_A_ROW and not self.cache.path.exists():
                     raise DlossError(
-                        f"{failures} questions to {self._server} got no usable reply, the last because {failure}."
+                        f"{failures} questions to {self._server} got no usable reply. The last: {failure}."
                     ) from None
             yield item, answer
 
     def _ahead(
         self, question: Callable[[Item], Answer], items: Iterable[Item]
-    ) -> Iterator[tuple[Item, Future[Answer]]]:
-        pool = ThreadPoolExecutor(self._concurrency)
-        waiting: deque[tuple[Item, Future[Answer]]] = deque()
-        try:
+    ) -> Iterator[tuple[Item, AsyncResult[Answer]]]:
+        waiting: deque[tuple[Item, AsyncResult[Answer]]] = deque()
+        # Unlike an executor's, these threads do not keep an interrupted run waiting for its requests.
+        with ThreadPool(self._concurrency) as pool:
             for item in items:
-                waiting.append((item, pool.submit(question, item)))
+                waiting.append((item, pool.apply_async(question, (item,))))
                 if len(waiting) >= 4 * self._concurrency:
                     yield waiting.popleft()
             while waiting:
                 yield waiting.popleft()
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
 
     def _complete(self, task: str, text: str, schema: dict[str, Any]) -> str:
         # A server's error may echo the report, so only its status is passed on.

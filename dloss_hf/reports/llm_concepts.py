@@ -12,9 +12,9 @@ from dloss_hf.reports.llm_client import MALFORMED, LlmClient, NoAnswer, strict_o
 from dloss_hf.reports.mining import Phrases, Proposals
 
 _TASK = """You build a vocabulary of radiology findings. The user gives an organ, its known concepts, and \
-phrases from reports. Reply with one JSON object that has a key for each phrase. Its value is the name of the \
-finding that the phrase states: a known concept if the phrase is a synonym of it, or else a short new name, \
-the same for phrases that mean the same. It is null if the phrase names no finding."""
+phrases from reports. Reply with one JSON object that has a key for each phrase. Its value is the name of \
+the finding that the phrase states: a known concept if the phrase is a synonym of it, or else a short new \
+name, the same for phrases that mean the same. It is null if the phrase names no finding."""
 _LONGEST_NAME = 60
 _NAME_OR_NULL = {"anyOf": [{"type": "null"}, {"type": "string"}]}
 

@@ -1,11 +1,11 @@
 """Frequent finding phrases that a vocabulary lacks, organ by organ."""
 
-import os
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from difflib import SequenceMatcher
 from functools import lru_cache
-from itertools import groupby
+from itertools import groupby, takewhile
+from operator import eq
 
 from dloss_hf.concepts.mention import ABSENT, NORMAL
 from dloss_hf.concepts.vocabulary import ConceptVocabulary
@@ -89,6 +89,7 @@ def _candidates(reading: Reading) -> Iterator[tuple[Words, str]]:
     segments = reading.scopes.segments
     known = [trigger for segment in segments for trigger in segment.triggers]
     known += [*wording.regions.find(words), *wording.limitations.find(words), *wording.landmarks.find(words)]
+    known += wording.no_phrases.find(words)
     taken = reading.named_words.union(*(range(match.first, match.last) for match in known))
     for segment in segments:
         # Beside a known finding, other words mostly say where it is or what it is like.
@@ -99,6 +100,7 @@ def _candidates(reading: Reading) -> Iterator[tuple[Words, str]]:
     def is_open(at: int) -> bool:
         word = words[at]
         is_plain = word in wording.neutral or word in wording.normal or word in wording.descriptions
+        is_plain |= word.endswith("ly") and not word.endswith("aly")  # an adverb, unlike "hepatomegaly"
         if at in taken or is_plain or not word.isalpha() or len(word) < _SHORTEST_WORD:
             return False
         return reading.scopes.status(Match(at, at + 1, None)) != ABSENT
@@ -129,7 +131,7 @@ def _are_alike(phrase: str, other: str) -> bool:
 
 
 def _share_a_stem(word: str, other: str) -> bool:
-    stem = len(os.path.commonprefix([word, other]))
+    stem = sum(takewhile(bool, map(eq, word, other)))
     if word == other or stem >= max(_SHORTEST_STEM, 0.75 * max(len(word), len(other))):
         return True
     return stem >= 4 and SequenceMatcher(None, word, other).ratio() >= _ALIKE

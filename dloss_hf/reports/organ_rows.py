@@ -117,7 +117,7 @@ class _Splitter:
             yield from previous
 
     def _read_label(self, label: str) -> tuple[list[str] | None, bool]:
-        """A heading's organs (None if it goes on under the last heading), and whether its words are needed."""
+        """A heading's organs (None under the last heading's), and whether its words are needed."""
         reading = Reading(label, self._vocabulary)
         words, wording = reading.words, reading.wording
         organs = list(dict.fromkeys(organ for site in reading.sites for organ in site.value))
@@ -131,7 +131,7 @@ class _Splitter:
         return organs, is_part or not wording.sides.isdisjoint(words)
 
     def _place(self, text: str, headed: list[str], previous: list[Statement]) -> list[Statement]:
-        """The sentence's statements. One that names no organ belongs to its heading, or to the last sentence."""
+        """Its statements. A sentence that names no organ belongs to its heading, or to the last one."""
         facts = self._facts(text)
         own = list(facts.statements)
         if len(headed) == 1 and own and not any(said.organ in headed for said in own):
@@ -143,7 +143,7 @@ class _Splitter:
         recent = list(dict.fromkeys(said.organ for said in previous))
         if headed:
             statements = self._about(text, headed)
-            if facts.names_other and not (facts.refers_back or recent and previous[-1].abnormal):
+            if facts.names_other and not (facts.refers_back or (recent and previous[-1].abnormal)):
                 return [said for said in statements if not said.abnormal and len(headed) == 1]
             if len(headed) > 1 and any(said.abnormal for said in statements):
                 listed = [said for said in statements if said.concepts]

@@ -48,6 +48,7 @@ class Wording:
         self.descriptions = words("descriptions").union(
             words("extreme"), rules.assertive_openings, rules.filler_words
         )
+        self.no_phrases = phrases("no_phrases")
         self.vague = words("vague")
         self.extreme = words("extreme")
         self.normal = words("normal_words")

@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Sequence
+from contextlib import suppress
 
 from dloss_hf.concepts.vocabulary import ConceptVocabulary
 from dloss_hf.files.errors import DlossError
@@ -12,11 +13,12 @@ from dloss_hf.targets.sample_labels import SampleLabels
 
 _PRESENT, _ABSENT, _UNCERTAIN, _BLANK = "present", "absent", "uncertain", "blank"
 _MEANINGS = {
-    **dict.fromkeys(("1", "+1", "true", "yes"), _PRESENT),
-    **dict.fromkeys(("0", "-0", "false", "no"), _ABSENT),
+    **dict.fromkeys(("1", "true", "yes"), _PRESENT),
+    **dict.fromkeys(("0", "false", "no"), _ABSENT),
     "-1": _UNCERTAIN,
     **dict.fromkeys(("", "nan", "na", "n/a", "null"), _BLANK),
 }
+_NUMBERS = {1.0: "1", 0.0: "0", -1.0: "-1"}
 # It sums up the other columns and is no concept of its own.
 _SUMMARY_COLUMN = "nofinding"
 _BOOKKEEPING = re.compile(r"(.*[ _]|u|study|subject|patient)?id|index|fold|few.?shot|sex|age|unnamed.*", re.I)
@@ -54,6 +56,8 @@ class LabelColumns:
             )
         if not self.concepts:
             raise DlossError(f"{table.path} has no column that names a concept of {vocabulary.name!r}.")
+        # The order of the columns must not change a run.
+        self.concepts = dict(sorted(self.concepts.items(), key=lambda item: item[1]))
 
     def read(self, row: Row) -> SampleLabels:
         """A row with nothing but blanks was never labelled, and gets no target."""
@@ -72,7 +76,8 @@ class LabelColumns:
 def _meaning(cell: str) -> str | None:
     if cell not in _MEANINGS:
         cell = unicodedata.normalize("NFKC", cell).casefold().replace("\N{MINUS SIGN}", "-")
-        cell = re.sub(r"(?<=^\d)[.,]0+$|(?<=^[-+]\d)[.,]0+$", "", cell)
+        with suppress(ValueError):
+            cell = _NUMBERS.get(float(cell.replace(",", ".")), cell)
     return _MEANINGS.get(cell)
 
 

@@ -15,6 +15,7 @@ from dloss_hf.targets.sample_labels import SampleLabels
 from dloss_hf.targets.target_specs import read_target_specs
 
 Concepts = str | Path | ConceptVocabulary
+_USUAL_IDS = (*ID_COLUMNS, "path")  # CheXpert's rows have a path and no id
 
 
 class LabelFile:
@@ -62,8 +63,9 @@ class LabelFile:
         mention the concept, so it is unsupported; pass `blank="ignore"` where it means "not labelled".
         """
         vocabulary = as_vocabulary(concepts)
-        table = open_table(path, required=[*([id_column] if id_column else []), *(columns or [])])
-        id_column = table.column(id_column or table.find(*ID_COLUMNS, "path") or "id")
+        required = [*([id_column] if id_column else []), *(columns or [])]
+        table = open_table(path, required=required, usual=_USUAL_IDS)
+        id_column = table.column(id_column or table.find(*_USUAL_IDS) or "id")
         reader = LabelColumns(table, vocabulary, columns, blank=blank)
         ids = UniqueIds(id_column)
         return cls(table.path, vocabulary, {ids.read(row): reader.read(row) for row in table})
