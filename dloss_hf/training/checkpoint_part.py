@@ -24,10 +24,16 @@ class CheckpointPart(DataPart):
             super()._save(output_dir, state_dict=state_dict)
         finally:
             vars(self.args).update(tokens)
+        if self.args.should_save:
+            checkpoints.add_to_adapter(Path(output_dir or self.args.output_dir), self._bare_model, state_dict)
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        # Here, and not in `_save`, which sharded checkpoints skip.
+        super().save_model(output_dir, _internal_call)
         if not self.args.should_save:
             return
         folder = Path(output_dir or self.args.output_dir)
-        checkpoints.add_to_adapter(folder, self._bare_model, state_dict)
+        folder.mkdir(parents=True, exist_ok=True)
         if self._processing_source:
             self._processing.save_pretrained(folder)
         self.diagnostic_config.save_pretrained(folder)

@@ -1,5 +1,6 @@
 """Loading the two kinds of checkpoint that Trainer writes but cannot read back."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ from peft import load_peft_weights, set_peft_model_state_dict
 from safetensors import safe_open
 from transformers import PreTrainedModel
 
+from dloss_hf.files.errors import DlossError
 from dloss_hf.training.checkpoints import ADAPTER_FILE
 
 
@@ -27,8 +29,20 @@ def restore_weights(model: Any, folder: Path) -> bool:
 def _restore_added_adapter(model: Any, folder: Path) -> None:
     """An adapter from `model.add_adapter`, which Trainer does not take for one."""
     stored = load_peft_weights(str(folder), device="cpu")
-    weights = {name.removeprefix("base_model.model."): tensor for name, tensor in stored.items()}
-    set_peft_model_state_dict(model, weights, model.active_adapters()[0])
+    weights = {_current_name(model, name): tensor for name, tensor in stored.items()}
+    if unknown := set_peft_model_state_dict(model, weights, model.active_adapters()[0]).unexpected_keys:
+        raise DlossError(
+            f"{folder.name} holds {unknown[0]}, which this model lacks. Build the model and its adapter as "
+            "they were when it was saved."
+        )
+
+
+def _current_name(model: Any, stored: str) -> str:
+    name = stored.removeprefix("base_model.model.")
+    # Transformers 4 saves even an adapter under the model's older names.
+    for pattern, replacement in getattr(model, "_checkpoint_conversion_mapping", {}).items():
+        name = re.sub(pattern, replacement, name)
+    return name
 
 
 def _restore_renamed(model: Any, folder: Path) -> None:

@@ -124,7 +124,7 @@ def _build(family, text_settings):
         ),
         "qwen2_5_vl": lambda: hf.Qwen2_5_VLConfig(
             vision_config={**shape, "depth": 1, "num_heads": 2, "out_hidden_size": 16, "patch_size": 8},
-            text_config={**text, "rope_parameters": rope},
+            text_config={**text, "rope_scaling": rope},
             image_token_id=IMAGE,
             vision_start_token_id=USER,
         ),

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import datasets
 import torch
-from accelerate import DistributedType, FullyShardedDataParallelPlugin
+from accelerate import DistributedType, FullyShardedDataParallelPlugin, PartialState
 from torch.distributed.tensor import DTensor
 
-from dloss_hf import DiagnosticTrainer
+from dloss_hf import DiagnosticLossConfig, DiagnosticTrainer
 from tests.training import families, runs
 
 # With two rows a batch, the second process starts with no target, and the last window is short.
@@ -28,6 +28,11 @@ SCENARIOS = {
 }
 
 
+def evaluated(rows):
+    """Eight rows, so that the two processes get one whole batch each."""
+    return (rows * 2)[:8]
+
+
 def scenarios(strategy):
     # FSDP2 refuses T5's three-way tied embeddings, under the stock Trainer too.
     return {name: scenario for name, scenario in SCENARIOS.items() if (name, strategy) != ("t5", "fsdp2")}
@@ -39,7 +44,8 @@ class ShardedTrainer(DiagnosticTrainer):
     def create_accelerator_and_postprocess(self):
         super().create_accelerator_and_postprocess()
         state = self.accelerator.state
-        state.distributed_type = DistributedType.FSDP
+        # Each new AcceleratorState copies the partial state again.
+        state.distributed_type = PartialState().distributed_type = DistributedType.FSDP
         state.fsdp_plugin = FullyShardedDataParallelPlugin(**self.args.fsdp_plugin_args)
         self.is_fsdp_enabled = True
 
@@ -73,7 +79,28 @@ def step(
     assert all(isinstance(weight, DTensor) == is_sharded for weight in model.parameters())
     assert runs.is_fused(trainer) == (head == "auto" and family != "git")
     weights = {name: w.full_tensor() if is_sharded else w for name, w in runs.weights(model).items()}
-    return {"weights": weights, "log": trainer.state.log_history[0], "eval": trainer.evaluate(families.ROWS)}
+    return {
+        "weights": weights,
+        "log": trainer.state.log_history[0],
+        "eval": trainer.evaluate(evaluated(rows)),
+    }
+
+
+def resume(folder, is_sharded, lora):
+    """Two steps with a checkpoint after each, then the second again from the first checkpoint."""
+    settings = {"max_steps": 2, "save_strategy": "steps", "save_steps": 1, "per_device_train_batch_size": 2}
+    if is_sharded:
+        settings |= {"fsdp": True, "fsdp_config": {"version": 2}, "kind": ShardedTrainer}
+    results = []
+    for checkpoint in (None, folder / "checkpoint-1"):
+        model = families.build("llama", lora)
+        runs.trainer(model, folder, ddp_backend="gloo", optim="adamw_torch", **settings).train(checkpoint)
+        torch.distributed.barrier()
+        results.append(
+            {name: w.full_tensor() if is_sharded else w for name, w in runs.weights(model).items()}
+        )
+    runs.assert_same_weights(*results)
+    assert DiagnosticLossConfig.from_pretrained(folder / "checkpoint-2") == runs.config()
 
 
 if __name__ == "__main__":
@@ -82,4 +109,6 @@ if __name__ == "__main__":
         result = step(output / name, strategy == "fsdp2", **scenario)
         if torch.distributed.get_rank() == 0:
             torch.save(result, output / f"{name}.pt")
+    for lora in (False, True):
+        resume(output / f"resume-{lora}", strategy == "fsdp2", lora)
     torch.distributed.destroy_process_group()

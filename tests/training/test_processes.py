@@ -5,22 +5,23 @@ import pytest
 import torch
 
 from tests.training import families, runs
-from tests.training.on_two_processes import scenarios
+from tests.training.on_two_processes import evaluated, scenarios
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp2"])
-def test_two_processes_take_the_hand_written_step(strategy, tmp_path, pytestconfig, subtests):
+def test_two_processes_take_the_hand_written_step_and_resume(strategy, tmp_path, pytestconfig, subtests):
     launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     command = [*launch, "--nproc-per-node=2", "-m", "tests.training.on_two_processes", tmp_path, strategy]
-    subprocess.run(command, cwd=pytestconfig.rootpath, check=True, timeout=900)
+    subprocess.run(["timeout", "900", *command], cwd=pytestconfig.rootpath, check=True)
 
     for name, scenario in scenarios(strategy).items():
         with subtests.test(name):
             family, result = scenario.get("family", "llama"), torch.load(tmp_path / f"{name}.pt")
             expected = families.build(family, scenario.get("lora", False))
-            terms = runs.hand_step(expected, family, scenario.get("rows", families.ROWS))
+            rows = scenario.get("rows", families.ROWS)
+            terms = runs.hand_step(expected, family, rows)
             runs.assert_same_weights(result["weights"], expected)
             for term, value in terms.items():
                 assert result["log"][runs.logged_key(term)] == pytest.approx(value, abs=1e-4)
-            after = runs.hand_terms(expected, family)["loss"].item()
+            after = runs.hand_terms(expected, family, evaluated(rows))["loss"].item()
             assert result["eval"]["eval_loss"] == pytest.approx(after, rel=1e-4)
