@@ -91,7 +91,7 @@ def _checked_meaning(row: Row, column: str) -> str:
 
 
 def _holding_labels(table: Table, columns: list[str]) -> list[str]:
-    filled = set()
+    filled: set[str] = set()
     for row in table:
         meanings = {column: _meaning(row.text(column)) for column in columns}
         columns = [column for column in columns if meanings[column]]
