@@ -30,7 +30,8 @@ def run(argv: list[str]) -> None:
     _print_counts(result)
     _print_reports(result)
     print(f"\n{result.comparison['verdict']['headline']}")
-    print("This is one seed on drawings. It shows how the loss works, and nothing about real X-rays.")
+    print("This is one short run on drawings, and says nothing about real X-rays.")
+    print("Another --seed can reverse the result, and both arms find more with more --steps.")
     print(f"The full comparison: {result.page}")
 
 
