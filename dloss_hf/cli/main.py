@@ -5,6 +5,7 @@ import signal
 import sys
 from collections.abc import Sequence
 from importlib import import_module
+from io import TextIOWrapper
 
 from dloss_hf._version import __version__
 from dloss_hf.files.errors import DlossError
@@ -39,6 +40,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
     command = _parser().parse_args(arguments[:1] or ["--help"]).command
     if argv is None:
+        if isinstance(sys.stdout, TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")  # A cluster's locale may be ASCII.
         # A scheduler's SIGTERM unwinds like Ctrl-C, so that scratch files are removed.
         signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:

@@ -1,6 +1,8 @@
 """What a cell or a column name says, whichever format it came from."""
 
+import json
 import math
+import re
 from typing import Any
 
 
@@ -25,3 +27,14 @@ def cell_text(value: Any) -> str:
     if isinstance(value, float) and value.is_integer():
         return str(int(value))
     return str(value)
+
+
+def listed_paths(cell: str) -> list[Any]:
+    """The paths of a cell that holds a JSON or Python list, or has separators between them."""
+    if not cell.lstrip().startswith("["):
+        return re.split("[;|\n]" if re.search("[;|\n]", cell) else ",", cell)
+    try:
+        # pandas writes a list with single quotes.
+        return list(json.loads(cell if '"' in cell else cell.replace("'", '"')))
+    except ValueError:
+        return [cell]

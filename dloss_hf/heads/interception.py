@@ -40,6 +40,12 @@ class LossCall:
     def _name(self) -> str:
         return getattr(self.function, "__name__", "")
 
+    @property
+    def labels_to_shift(self) -> Tensor | None:
+        """The labels, if the function is going to shift them."""
+        shifts = self._name == "ForCausalLMLoss" and self._named.get("shift_labels") is None
+        return self._named.get("labels") if shifts else None
+
     def predicted(self, batch_size: int) -> Tensor:
         """[B, L]: the label that each column of the logits predicts."""
         named = self._named

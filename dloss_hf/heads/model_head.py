@@ -1,6 +1,5 @@
 """One forward pass of any model, giving the log-probabilities at the scored positions."""
 
-import inspect
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -14,7 +13,7 @@ from dloss_hf.heads.alignment import aligned_logits
 from dloss_hf.heads.dense import dense_scores
 from dloss_hf.heads.fused import fused_scores
 from dloss_hf.heads.interception import Interceptor, LossCall, output_field
-from dloss_hf.heads.output_layer import pretrained_models
+from dloss_hf.heads.output_layer import forward_arguments
 from dloss_hf.heads.probe import Fusion, Plan, Probe, without_labels
 from dloss_hf.loss.objective import cross_entropy_sum
 from dloss_hf.loss.scores import ScoredPositions, Scores, find_scored_positions, predicted_labels
@@ -83,10 +82,7 @@ class ModelHead:
         self.model = model
         self.plan: Plan | None = None
         self._interceptor = Interceptor(model)
-        outermost = pretrained_models(model)[:1]
-        self._arguments = {
-            name for inner in outermost for name in inspect.signature(inner.forward).parameters
-        }
+        self._arguments = forward_arguments(model)
 
     def probe(self, inputs: Mapping[str, Any], targets: TargetBatch) -> Probe:
         return Probe(self.model, self._interceptor, self._model_inputs(inputs), targets)
@@ -148,6 +144,8 @@ class ModelHead:
     def _model_inputs(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         # Without num_items_in_batch, every model returns a mean over its own labels.
         inputs = {k: v for k, v in inputs.items() if k not in ("num_items_in_batch", "skip_logits")}
+        if "sample_weight" not in self._arguments:
+            inputs.pop("sample_weight", None)
         if "skip_logits" in self._arguments:
             inputs["skip_logits"] = False  # Liger would otherwise bypass the output layer.
         if "use_cache" in self._arguments and "position_ids" in inputs:

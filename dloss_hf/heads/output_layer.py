@@ -1,6 +1,7 @@
 """Finding a model's vocabulary projection, and what the model may do to its output."""
 
 from collections.abc import Iterator
+from inspect import signature
 from itertools import product
 from typing import Any
 
@@ -20,6 +21,15 @@ class NotFusable(Exception):
 def pretrained_models(model: nn.Module) -> list[Any]:
     """The Transformers models in `model`, outermost first."""
     return [module for module in model.modules() if isinstance(module, PreTrainedModel)]
+
+
+def forward_arguments(model: nn.Module) -> set[str]:
+    """The names that `model` takes, or the outermost Transformers model within it."""
+    return {
+        name
+        for inner in (model, *pretrained_models(model)[:1])
+        for name in signature(inner.forward).parameters
+    }
 
 
 def plain_projection(model: nn.Module) -> nn.Linear:

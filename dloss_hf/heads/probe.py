@@ -93,6 +93,11 @@ class Probe:
                 "compute_loss_func, or add diagnostic_loss to your own loop (docs/setups.md)."
             )
         call = calls[0][0] if calls else None
+        if call is not None and self._shifts_twice(call):
+            raise DlossError(
+                "The model shifts its labels twice, so it would learn to skip a token. GIT and "
+                "VisionEncoderDecoder do that in transformers 4: upgrade to 5.17 or later."
+            )
         ours, failure = {}, None
         for shifted in (True, False):
             try:
@@ -130,6 +135,13 @@ class Probe:
         logits, columns = aligned_logits(logits, predicted, labels, scored, shifted)
         _check_vocabulary(scored, logits.shape[-1])
         return float(cross_entropy_sum(dense_scores(logits, columns, scored), scored)) / scored.label_count
+
+    def _shifts_twice(self, call: LossCall) -> bool:
+        if (given := call.labels_to_shift) is None:
+            return False
+        if getattr(pretrained_models(self._model)[0].config, "is_encoder_decoder", False):
+            return self._inputs.get("decoder_input_ids") is None
+        return torch.equal(given.flatten().to(self._labels.device), self._labels[:, 1:].flatten())
 
     def _keeps_labels(self, call: LossCall, shifted: bool) -> bool:
         expected = next_token_labels(self._labels) if shifted else self._labels

@@ -13,7 +13,7 @@ from transformers import (
     set_seed,
 )
 
-from dloss_hf.models.tiny_tokenizer import train_tokenizer as _train_tokenizer
+from dloss_hf.models.tiny_tokenizer import train_tokenizer
 
 _CHAT_TEMPLATE = (
     "{% for message in messages %}<{{ message.role }}>{% for part in message.content %}"
@@ -24,7 +24,7 @@ _CHAT_TEMPLATE = (
 
 def save_tiny_model(folder: Path, texts: Iterable[str], *, image_size: int, seed: int) -> None:
     """Saves a model and processor that `AutoModelForImageTextToText` and `AutoProcessor` load."""
-    tokenizer = _train_tokenizer(texts)
+    tokenizer = train_tokenizer(texts)
     patch_size = image_size // 3
     shape = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4}
     config = LlavaConfig(

@@ -1,6 +1,5 @@
 """What each organ row keeps of its report's row, so that `train` can read the result."""
 
-import json
 import os
 import re
 from collections.abc import Sequence
@@ -9,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from dloss_hf.files.errors import DlossError
-from dloss_hf.files.table_cells import cell_text, fold_name
+from dloss_hf.files.table_cells import cell_text, fold_name, listed_paths
 from dloss_hf.files.table_columns import PATIENT_COLUMNS
 from dloss_hf.files.tables import Row, Table
 
@@ -87,7 +86,7 @@ class CarriedColumns:
             ]
         value = row.values.get(name)
         if isinstance(value, str) and re.search(r"[\[;|,\n]", value):
-            value = value if os.path.exists(self._table.resolve(value)) else _split_paths(value)
+            value = value if os.path.exists(self._table.resolve(value)) else listed_paths(value)
         items = value if isinstance(value, list | tuple) else [value]
         items = [item["path"] if isinstance(item, dict) and _is_link(item) else item for item in items]
         if not all(item is None or isinstance(item, str | int | float) for item in items):
@@ -108,13 +107,3 @@ class CarriedColumns:
 def _is_link(image: dict[str, Any]) -> bool:
     """How `datasets` stores an image that stays in its own file."""
     return bool(image.get("path")) and not image.get("bytes")
-
-
-def _split_paths(cell: str) -> list[str]:
-    if not cell.lstrip().startswith("["):
-        return re.split("[;|\n]" if re.search("[;|\n]", cell) else ",", cell)
-    try:
-        # pandas writes a list with single quotes.
-        return list(json.loads(cell if '"' in cell else cell.replace("'", '"')))
-    except ValueError:
-        return [cell]

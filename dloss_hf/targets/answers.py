@@ -26,7 +26,7 @@ class Answer:
     positions: np.ndarray  # [n]: its labelled tokens, as columns of the batch
     ends: np.ndarray  # [n]: where each of those ends in `text`
     prompt_end: int | None  # the column of the prompt's last token, where the grounding term may use it
-    begins_example: bool  # no masked prompt and no marker comes before it
+    begins_example: bool  # only images come before it: no masked prompt and no marker
 
     def covering(self, start: int, end: int) -> np.ndarray:
         """The columns of the tokens that spell `text[start:end]`."""
@@ -86,10 +86,17 @@ class AnswerFinder:
                 continue
             prompt_end = example.labelled.index(True, start) - 1
             grounds = prompt_end > first_image and not is_unmarked
+            follows_image = is_image is not None and prompt_end >= 0 and is_image[prompt_end]
             if prompt_end >= first_image:
                 first_image = len(ids)
             answers.append(
-                Answer(text, np.array(columns) + at, ends, prompt_end + at if grounds else None, is_unmarked)
+                Answer(
+                    text,
+                    np.array(columns) + at,
+                    ends,
+                    prompt_end + at if grounds else None,
+                    is_unmarked or follows_image,
+                )
             )
         return answers or silences[:1]  # A lone end token teaches saying nothing, and is no truncation.
 

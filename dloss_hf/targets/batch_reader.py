@@ -54,7 +54,12 @@ class BatchReader:
         is_image = np.isin(ids, self._finder.image_ids) | ((ids < 0) & (ids != IGNORE_INDEX))
         has_unmarked_image = _holds_image(batch) and not is_image.any()
 
-        examples = list(_examples(batch, labels, attended))
+        # TRL pads a packed row with what looks like one more example, of one token repeated.
+        examples = [
+            (row, span)
+            for row, span in _examples(batch, labels, attended)
+            if not span.start or labelled[row, span].any() or np.diff(ids[row, span]).any() or not is_aligned
+        ]
         reports = []
         for (row, span), columns in zip(examples, self._columns(rows, examples, len(labels)), strict=True):
             images = None if has_unmarked_image else is_image[row, span]
@@ -112,7 +117,7 @@ def _examples(
     for row in range(len(labels)):
         kept = np.flatnonzero(attended[row]) if attended is not None else np.arange(labels.shape[1])
         first, end = (int(kept[0]), int(kept[-1]) + 1) if len(kept) else (0, 0)
-        restarts = (
+        restarts: Any = (
             [] if positions is None else np.flatnonzero(np.diff(positions[row, first:end]) <= 0) + first + 1
         )
         spans = [slice(int(start), int(stop)) for start, stop in pairwise([first, *restarts, end])]

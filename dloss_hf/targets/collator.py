@@ -16,6 +16,8 @@ from dloss_hf.targets.row_columns import without_loss_columns
 from dloss_hf.targets.target_encoder import TargetEncoder
 from dloss_hf.targets.token_map import ConceptTokenizerMap
 
+_OWN_ATTRIBUTES = ("collator", "processing_class", "config", "token_map")
+
 
 class DiagnosticDataCollator:
     """Wraps a collator, and adds `dloss_targets` to its batches. `DiagnosticTrainer` does this for you.
@@ -50,12 +52,19 @@ class DiagnosticDataCollator:
         self._reader = BatchReader(processing_class, self.token_map.vocabulary, self.config)
         self._encoder = TargetEncoder(self.token_map, self.config)
         self._passes_unlabelled = False  # `Trainer.predict` may be given rows without a report.
+        self._shown: tuple[str, ...] = ()  # our columns that the user's own code reads too
 
     def __getattr__(self, name: str) -> Any:
         # Trainer and users' callbacks read attributes of the collator that they gave, such as `tokenizer`.
         if name.startswith("_") or name == "collator":
             raise AttributeError(name)
         return getattr(self.collator, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name.startswith("_") or name in _OWN_ATTRIBUTES or not hasattr(self.collator, name):
+            super().__setattr__(name, value)
+        else:
+            setattr(self.collator, name, value)
 
     def __call__(self, rows: Sequence[Any]) -> MutableMapping[str, Any]:
         return self._collate(rows, needs_labels=not self._passes_unlabelled)[0]
@@ -64,7 +73,9 @@ class DiagnosticDataCollator:
         self, rows: Sequence[Any], needs_labels: bool
     ) -> tuple[MutableMapping[str, Any], list[Report]]:
         is_columnar = isinstance(rows, Mapping)
-        batch = self.collator(rows if is_columnar else [without_loss_columns(row) for row in rows])
+        batch = self.collator(
+            rows if is_columnar else [without_loss_columns(row, self._shown) for row in rows]
+        )
         if not isinstance(batch, Mapping):
             raise DlossError(f"The collator must return a mapping of tensors, not a {type(batch).__name__}.")
         batch = copy.copy(batch) if isinstance(batch, MutableMapping) else dict(batch)

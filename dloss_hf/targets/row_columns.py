@@ -1,7 +1,7 @@
 """The optional columns of a row, which override what the tagger reads."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,8 +10,14 @@ from dloss_hf.concepts.vocabulary import ConceptVocabulary
 from dloss_hf.files.errors import DlossError
 from dloss_hf.targets.sample_labels import WeightedConcepts
 
-LOSS_COLUMNS = ("supported", "unsupported", "supported_weights", "unsupported_weights", "sample_weight")
-ROW_COLUMNS = ("organ", *LOSS_COLUMNS)
+ROW_COLUMNS = (
+    "organ",
+    "supported",
+    "unsupported",
+    "supported_weights",
+    "unsupported_weights",
+    "sample_weight",
+)
 
 
 @dataclass(frozen=True)
@@ -28,7 +34,10 @@ def read_row_columns(row: Any, vocabulary: ConceptVocabulary) -> RowColumns:
     if not isinstance(row, Mapping):
         return RowColumns()
     cells = {name: _plain(row[name]) for name in ROW_COLUMNS if name in row}
-    organ = vocabulary.find_organ(cells["organ"]) if cells.get("organ") else None
+    try:
+        organ = vocabulary.find_organ(cells["organ"]) if cells.get("organ") else None
+    except DlossError as error:
+        raise DlossError(f"{error} If the column 'organ' means something else, rename it.") from None
     supported, unsupported = (_side(cells, side, organ, vocabulary) for side in ("supported", "unsupported"))
     if both := sorted(set(supported or ()) & set(unsupported or ())):
         raise DlossError(f"A row lists {'/'.join(both[0])!r} as both supported and unsupported. Keep one.")
@@ -38,11 +47,13 @@ def read_row_columns(row: Any, vocabulary: ConceptVocabulary) -> RowColumns:
     )
 
 
-def without_loss_columns(row: Any) -> Any:
-    """The row as the wrapped collator should see it. One that builds prompts may want `organ`."""
+def without_loss_columns(row: Any, shown: Collection[str] = ()) -> Any:
+    """The row as the wrapped collator should see it. One that reads raw rows may use some columns itself."""
     if not isinstance(row, Mapping):
         return row
-    hidden = ROW_COLUMNS if "input_ids" in row or "labels" in row else LOSS_COLUMNS
+    if "input_ids" not in row and "labels" not in row:
+        shown = ("organ", "sample_weight")
+    hidden = [name for name in ROW_COLUMNS if name not in shown]
     if not any(name in row for name in hidden):
         return row
     return {name: value for name, value in row.items() if name not in hidden}

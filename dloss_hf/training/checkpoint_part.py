@@ -6,7 +6,7 @@ from typing import Any
 
 from dloss_hf.files.errors import DlossError
 from dloss_hf.loss.config import CONFIG_FILE, DiagnosticLossConfig
-from dloss_hf.training import checkpoints
+from dloss_hf.training import adapters, checkpoints
 from dloss_hf.training.data_part import DataPart
 from dloss_hf.training.restoring import restore_weights
 
@@ -20,12 +20,12 @@ class CheckpointPart(DataPart):
         # Trainer pickles its arguments into the checkpoint, token and all.
         tokens = {name: value for name in _TOKEN_ARGUMENTS if (value := getattr(self.args, name, None))}
         try:
-            vars(self.args).update(dict.fromkeys(tokens))
+            self.args.__dict__.update(dict.fromkeys(tokens))
             super()._save(output_dir, state_dict=state_dict)
         finally:
-            vars(self.args).update(tokens)
+            self.args.__dict__.update(tokens)
         if self.args.should_save:
-            checkpoints.add_to_adapter(Path(output_dir or self.args.output_dir), self._bare_model, state_dict)
+            adapters.add_to_adapter(Path(output_dir or self.args.output_dir), self._bare_model, state_dict)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         # Here, and not in `_save`, which sharded checkpoints skip.
@@ -68,7 +68,7 @@ class CheckpointPart(DataPart):
         return not is_sharded and restore_weights(self._bare_model, Path(folder))
 
     def _check_saving(self) -> None:
-        if self.is_fsdp_enabled and (unfrozen := checkpoints.unfrozen_by_hand(self._bare_model)):
+        if (unfrozen := adapters.unfrozen_by_hand(self._bare_model)) and self.is_fsdp_enabled:
             raise DlossError(
                 f"{next(iter(unfrozen))} is trainable but belongs to no adapter, and FSDP's checkpoints "
                 "would omit it. Name its module in LoraConfig(modules_to_save=[...])."

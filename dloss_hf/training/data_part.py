@@ -8,7 +8,7 @@ from typing import Any
 from transformers import AutoProcessor, AutoTokenizer
 
 from dloss_hf.files.errors import DlossError
-from dloss_hf.heads.output_layer import pretrained_models
+from dloss_hf.heads.output_layer import forward_arguments, pretrained_models
 from dloss_hf.targets.collator import DiagnosticDataCollator
 from dloss_hf.targets.row_columns import ROW_COLUMNS
 from dloss_hf.targets.token_text import find_tokenizer
@@ -33,6 +33,7 @@ class _PruningCollator:
 
 
 class DataPart(TrainerPart):
+    data_collator: Any
     _processing: Any = None
     _processing_source = ""  # where it was found, if it was not given
     _wrapped_for: Any = None
@@ -51,6 +52,8 @@ class DataPart(TrainerPart):
                 self._processing, self._processing_source = self._find_processing()
             collator = DiagnosticDataCollator(collator, self._processing, self.concepts, config)
             collator._passes_unlabelled = True
+            if not self.args.remove_unused_columns or "sample_weight" in forward_arguments(self.model):
+                collator._shown = ("sample_weight",)
             self.data_collator, self._wrapped_for = collator, (collator, config.to_dict(), self.concepts)
         return collator
 

@@ -10,13 +10,14 @@ from dloss_hf.files.errors import DlossError
 from dloss_hf.files.hub import ensure_repository, upload_files
 from dloss_hf.heads.output_layer import pretrained_models
 from dloss_hf.loss.config import CONFIG_FILE
+from dloss_hf.training.adapters import ADAPTER_CONFIG_FILE, ADAPTER_FILE, adapter_folder, adapter_names
 from dloss_hf.training.checkpoint_part import CheckpointPart
-from dloss_hf.training.checkpoints import ADAPTER_FILE, FINGERPRINTS_FILE, adapter_folder, adapter_names
+from dloss_hf.training.checkpoints import FINGERPRINTS_FILE
 from dloss_hf.training.model_card import model_card
 
 _CARD_FILE = "README.md"
 _RUN_FILE = "dloss_run.json"
-_ADAPTER_FILES = ("adapter_config.json", ADAPTER_FILE)
+_ADAPTER_FILES = (ADAPTER_CONFIG_FILE, ADAPTER_FILE)
 _WEIGHT_FILES = (
     "config.json",
     "model.safetensors",

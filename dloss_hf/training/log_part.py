@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.trainer_utils import default_compute_objective
 
 from dloss_hf.files.errors import DlossError
 from dloss_hf.heads.alignment import require_finite
@@ -93,6 +94,11 @@ class LogPart(TrainerPart):
             self._due = {}
         super().log(logs, *args, **kwargs)
 
+    def hyperparameter_search(
+        self, hp_space: Any = None, compute_objective: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        return super().hyperparameter_search(hp_space, compute_objective or _stock_objective, *args, **kwargs)
+
     def evaluation_loop(
         self,
         dataloader: Any,
@@ -101,7 +107,8 @@ class LogPart(TrainerPart):
         ignore_keys: list[str] | None = None,
         metric_key_prefix: str = "eval",
     ) -> Any:
-        self._evaluated = rows = []
+        rows: list[Tensor] = []
+        self._evaluated = rows
         try:
             output = super().evaluation_loop(
                 dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
@@ -113,3 +120,10 @@ class LogPart(TrainerPart):
             logged = self._logged({**means, "steps": 1.0})
             output.metrics.update({f"{metric_key_prefix}_{name}": value for name, value in logged.items()})
         return output
+
+
+def _stock_objective(metrics: Mapping[str, float]) -> float:
+    """Trainer's default adds up every metric, and would take our terms for some."""
+    return default_compute_objective(
+        {k: v for k, v in metrics.items() if "_dloss_" not in k and not k.endswith("_ce_loss")}
+    )

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
@@ -15,6 +15,7 @@ from dloss_hf.heads.probe import Plan
 from dloss_hf.loss.objective import TERM_NAMES, cross_entropy_sum, term_sums, weigh_terms
 from dloss_hf.loss.target_batch import TARGETS_KEY, TargetBatch
 from dloss_hf.training.log_part import LogPart
+from dloss_hf.training.own_loss import requiring_use_of
 from dloss_hf.training.setups import why_setup_is_dense
 from dloss_hf.training.window import WINDOW_KEY, Window, attach_window, count_batches
 
@@ -34,6 +35,7 @@ class LossPart(LogPart):
     _head: ModelHead | None = None
     _step: _Step | None = None
     _wants_statistics = False
+    _is_scale_checked = False
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> tuple[list[Any], Any]:
         batches, num_items = super().get_batch_samples(*args, **kwargs)
@@ -102,14 +104,15 @@ class LossPart(LogPart):
         if self._has_own_loss():
             head = self._planned_head(inputs, targets)
             compute = super().compute_loss
-            result, forward = head.watch(
-                model,
-                labels,
-                targets,
-                lambda: compute(
-                    model, inputs, return_outputs=return_outputs, num_items_in_batch=num_items_in_batch
-                ),
-            )
+            with self._checking_scale(window, num_items_in_batch):
+                result, forward = head.watch(
+                    model,
+                    labels,
+                    targets,
+                    lambda: compute(
+                        model, inputs, return_outputs=return_outputs, num_items_in_batch=num_items_in_batch
+                    ),
+                )
             own_loss, outputs = result if return_outputs else (result, None)
         else:
             inputs = self._model_inputs(inputs)
@@ -139,6 +142,12 @@ class LossPart(LogPart):
             self._record(model, {**shares, **self._more_shares(forward, window)}, inputs, targets, window)
         step.was_scored = True
         return (loss, outputs) if return_outputs else loss
+
+    def _checking_scale(self, window: Window, num_items: Any) -> AbstractContextManager[None]:
+        if self._is_scale_checked or window.trainer_divides or window.micro_batches == 1:
+            return nullcontext()
+        self._is_scale_checked = True
+        return requiring_use_of(num_items) if torch.is_tensor(num_items) else nullcontext()
 
     def _has_own_loss(self) -> bool:
         return self.compute_loss_func is not None or super().compute_loss.__module__ not in _STOCK_LOSSES
@@ -177,16 +186,15 @@ class LossPart(LogPart):
             # The model may take no labels, or need inputs that the user's code arranges first.
             config = getattr(self.model, "config", None)
             return Plan(not getattr(config, "is_encoder_decoder", False), why_dense=reason)
-        spreads = self.args.gradient_accumulation_steps > 1 or self.accelerator.num_processes > 1
         if (
-            spreads
+            self.accelerator.num_processes > 1
             and not plan.replaces_loss
             and self.model_accepts_loss_kwargs
             and not self.compute_loss_func
         ):
             warnings.warn(
                 "This model may ignore num_items_in_batch. If your compute_loss returns its loss, that is "
-                "too large by the accumulation steps times the processes, which weakens Diagnostic Loss. "
+                "too large by the number of processes, which weakens Diagnostic Loss. "
                 "Multiply it by the batch's label count / num_items_in_batch.",
                 stacklevel=2,
             )

@@ -7,10 +7,12 @@ from typing import Any
 import torch
 from peft import load_peft_weights, set_peft_model_state_dict
 from safetensors import safe_open
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, modeling_utils
 
 from dloss_hf.files.errors import DlossError
-from dloss_hf.training.checkpoints import ADAPTER_FILE
+from dloss_hf.training.adapters import ADAPTER_FILE
+
+_WEIGHT_FILES = "model*.safetensors"
 
 
 def restore_weights(model: Any, folder: Path) -> bool:
@@ -47,6 +49,29 @@ def _current_name(model: Any, stored: str) -> str:
 
 def _restore_renamed(model: Any, folder: Path) -> None:
     """Models such as LLaVA are saved under older names, which Trainer skips with only a line in the log."""
+    if not _copy_in_place(model, folder):
+        _load_through_a_copy(model, folder)
+
+
+def _copy_in_place(model: Any, folder: Path) -> bool:
+    """Possible if saving only renamed the weights. It builds no model, so it fits an altered one too."""
+    current = model.state_dict()
+    revert = getattr(modeling_utils, "revert_weight_conversion", None)
+    as_saved = revert(model, current) if revert else current
+    storages = {tensor.untyped_storage().data_ptr() for tensor in current.values()}
+    places = {
+        name: as_saved.get(name if revert else _current_name(model, name)) for name in _stored_names(folder)
+    }
+    if any(place is None or place.untyped_storage().data_ptr() not in storages for place in places.values()):
+        return False
+    for path in folder.glob(_WEIGHT_FILES):
+        with safe_open(path, "pt") as weights:
+            for name in weights.keys():  # noqa: SIM118
+                places[name].copy_(weights.get_tensor(name))
+    return True
+
+
+def _load_through_a_copy(model: Any, folder: Path) -> None:
     floats = [weight.dtype for weight in model.parameters() if weight.is_floating_point()]
     widest = max(floats, key=lambda dtype: torch.finfo(dtype).bits)
     with torch.random.fork_rng([]):
@@ -56,7 +81,7 @@ def _restore_renamed(model: Any, folder: Path) -> None:
 
 def _stored_names(folder: Path) -> set[str]:
     names: set[str] = set()
-    for path in folder.glob("model*.safetensors"):
+    for path in folder.glob(_WEIGHT_FILES):
         with safe_open(path, "pt") as weights:
             names.update(weights.keys())
     return names

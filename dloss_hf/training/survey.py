@@ -128,7 +128,7 @@ def _span_line(answers: Sequence[Answer]) -> str:
     length = median_low(len(answer.positions) for answer in answers)
     line = f"The scored span begins at token {start} of a typical row, and is {length} tokens long."
     if any(answer.begins_example for answer in answers):
-        line += " It begins with the row: if a prompt is left in the labels, set response_template."
+        line += " No prompt was seen before it: if one is left in the labels, set response_template."
     return line
 
 

@@ -22,8 +22,9 @@ def read_scans(
     precomputed: bool = False,
 ) -> tuple[list[Scan], int]:
     """The table's scans, and the number of rows that name no file."""
-    table = open_table(path, required=[name for name in (id_column, image_column, mask_column) if name])
     scan_names = ("features", *_SCAN_NAMES) if precomputed else _SCAN_NAMES
+    required = [name for name in (id_column, image_column, mask_column) if name]
+    table = open_table(path, required=required, usual=scan_names)
     columns = []
     for given, usual, flag in (
         (id_column, _ID_NAMES, "--id-column"),

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from dloss_hf.concepts.mention import NORMAL
 from dloss_hf.concepts.vocabulary import ConceptVocabulary
-from dloss_hf.reports.organ_rows import split_report
+from dloss_hf.reports.organ_rows import OrganRow, split_report
 from dloss_hf.workflows.examples import Example, naming_row
 
 _SIDES = ("supported", "unsupported")
@@ -22,9 +22,9 @@ def split_into_organs(
             rows.append(example)
             continue
         with naming_row(example):
-            texts = _organ_texts(example, vocabulary)
-            rows += [_for_organ(example, organ, text, vocabulary) for organ, text in texts.items()]
-        skipped["with a report that describes no organ of the vocabulary"] += not texts
+            organs = split_report(example["text"], vocabulary)
+            rows += [_for_organ(example, described, vocabulary) for described in organs]
+        skipped["with a report that describes no organ of the vocabulary"] += not organs
     return rows
 
 
@@ -75,8 +75,11 @@ def _organ_texts(example: Example, vocabulary: ConceptVocabulary) -> dict[str, s
     return {row.organ: row.text for row in split_report(example["text"], vocabulary)}
 
 
-def _for_organ(example: Example, organ: str, text: str, vocabulary: ConceptVocabulary) -> Example:
-    row = {**example, "organ": organ, "text": text}
+def _for_organ(example: Example, described: OrganRow, vocabulary: ConceptVocabulary) -> Example:
+    organ = described.organ
+    row = {**example, "organ": organ, "text": described.text}
+    if described.abnormal and not described.supported:
+        row["supported"] = []  # Tagged alone, "normal in size but retracted" would be taught as normal.
     for side in _SIDES:
         if side in example:
             found = (vocabulary.find_concept(name) for name in example[side] if name.casefold() != NORMAL)

@@ -2,7 +2,6 @@
 
 import hashlib
 import io
-import json
 import os
 import re
 import tempfile
@@ -14,7 +13,7 @@ from typing import Any
 from PIL import Image
 
 from dloss_hf.files.errors import DlossError
-from dloss_hf.files.table_cells import cell_text
+from dloss_hf.files.table_cells import cell_text, listed_paths
 from dloss_hf.files.tables import Row, Table
 
 MAX_IMAGES_PER_ROW = 64
@@ -65,13 +64,7 @@ def check_images_open(examples: Iterable[Mapping[str, Any]]) -> None:
 def _listed(table: Table, value: Any) -> list[Any]:
     if not isinstance(value, str) or os.path.exists(table.resolve(value)):
         return [value]
-    if value.lstrip().startswith("["):
-        try:
-            # pandas writes a list with single quotes.
-            return list(json.loads(value if '"' in value else value.replace("'", '"')))
-        except ValueError:
-            return [value]
-    return re.split("[;|\n]" if re.search("[;|\n]", value) else ",", value)
+    return listed_paths(value)
 
 
 def _path(table: Table, item: Any) -> Path | None:

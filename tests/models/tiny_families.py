@@ -2,7 +2,7 @@
 
 import transformers as hf
 
-from dloss_hf.models.tiny import _train_tokenizer
+from dloss_hf.models.tiny_tokenizer import train_tokenizer
 
 TEXTS = ["The lungs are clear.", "There is a small pleural effusion.", "Describe the image."]
 SHAPE = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -12,7 +12,7 @@ SMALL_IMAGES = {"size": {"height": 16, "width": 16}}
 
 
 def tokenizer():
-    return _train_tokenizer(TEXTS)
+    return train_tokenizer(TEXTS)
 
 
 def model(family):

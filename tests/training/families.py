@@ -33,6 +33,12 @@ FAMILIES = list(dict.fromkeys([*TEXT_FAMILIES, *IMAGE_TOKENS, *ENCODER_DECODERS]
 PAD, END, IMAGE, USER, ASSISTANT = range(5)
 VOCABULARY_SIZE = 512
 SPLICED = 5
+IS_OLD = hf.__version__.startswith("4.")
+SHIFT_TWICE = ["git", "vision_encoder_decoder"] if IS_OLD else []  # Faults of those releases.
+
+
+def sound(names):
+    return [name for name in names if name not in SHIFT_TWICE]
 
 
 @cache

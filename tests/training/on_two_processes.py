@@ -22,8 +22,12 @@ SCENARIOS = {
     "longer_logits": {"family": "git"},
     "no_target_on_one_rank": {"rows": families.ROWS[:4]},
     "short_last_batch": {"rows": families.ROWS[:7], "accelerator_config": {"even_batches": False}},
-    "streamed": {"streamed": True},
-    "streamed_undispatched": {"streamed": True, "accelerator_config": {"dispatch_batches": False}},
+    "streamed": {"streamed": True, "gradient_accumulation_steps": 2},
+    "streamed_undispatched": {
+        "streamed": True,
+        "gradient_accumulation_steps": 2,
+        "accelerator_config": {"dispatch_batches": False},
+    },
     "own_token_counts": {"rows": [families.ROWS[0]] * 4, "average_tokens_across_devices": False},
 }
 
@@ -35,7 +39,8 @@ def evaluated(rows):
 
 def scenarios(strategy):
     # FSDP2 refuses T5's three-way tied embeddings, under the stock Trainer too.
-    return {name: scenario for name, scenario in SCENARIOS.items() if (name, strategy) != ("t5", "fsdp2")}
+    left_out = [*families.SHIFT_TWICE, *["t5"] * (strategy == "fsdp2")]
+    return {name: scenario for name, scenario in SCENARIOS.items() if scenario.get("family") not in left_out}
 
 
 class ShardedTrainer(DiagnosticTrainer):

@@ -24,7 +24,7 @@ def config(**settings):
 def arguments(folder, **settings):
     settings = {**PLAIN_SGD, **settings}
     if "train_sampling_strategy" not in Seq2SeqTrainingArguments.__dataclass_fields__:
-        del settings["train_sampling_strategy"]  # Older releases always shuffle.
+        del settings["train_sampling_strategy"]
     return Seq2SeqTrainingArguments(str(folder), **settings)
 
 
@@ -37,7 +37,10 @@ def trainer(model, folder, family="llama", *, loss=None, kind=DiagnosticTrainer,
         "concepts": "chest-xray",
         "diagnostic_config": loss or config(),
     }
-    return kind(model=model, **{**defaults, **(given or {})})
+    built = kind(model=model, **{**defaults, **(given or {})})
+    if families.IS_OLD and "train_sampling_strategy" not in settings:
+        built._get_train_sampler = torch.utils.data.SequentialSampler
+    return built
 
 
 def hand_terms(model, family="llama", rows=families.ROWS, loss=None, collator=None):

@@ -47,6 +47,28 @@ def test_two_steps_a_resume_and_two_more_equal_four(projector, tmp_path):
     assert torch.equal(reloaded(**batch).logits, straight.model.eval()(**batch).logits)
 
 
+@pytest.mark.parametrize("second_stage", ["reloaded", "frozen"])
+def test_a_second_stage_keeps_the_projector_of_the_first(second_stage, tmp_path):
+    model = adapted()
+    saving_trainer(tmp_path, model, max_steps=2).train()
+    if second_stage == "reloaded":
+        model = peft.PeftModel.from_pretrained(
+            families.build("llava"), tmp_path / "checkpoint-2", is_trainable=True
+        )
+    else:
+        model.model.model.multi_modal_projector.requires_grad_(False)
+    saving_trainer(tmp_path / "second", model, max_steps=2).train()
+    batch = families.Collator("llava")(families.ROWS)
+    reloaded = peft.PeftModel.from_pretrained(families.build("llava"), tmp_path / "second" / "checkpoint-2")
+    assert torch.equal(reloaded(**batch).logits, model.eval()(**batch).logits)
+
+
+def with_another_projector():
+    model = families.build("llava")
+    model.model.multi_modal_projector = torch.nn.Linear(16, 16)
+    return model
+
+
 @pytest.mark.parametrize("family", ["llava", "idefics3", "gemma3", "qwen2_5_vl", "t5", "mixtral"])
 def test_a_fully_tuned_model_resumes_whatever_names_it_was_saved_under(family, tmp_path):
     straight, resumed = (runs.trainer(families.build(family), tmp_path, family, **SAVING) for _ in range(2))
@@ -55,7 +77,7 @@ def test_a_fully_tuned_model_resumes_whatever_names_it_was_saved_under(family, t
     runs.assert_same_weights(resumed.model, straight.model)
 
 
-@pytest.mark.parametrize("build", [adapted, lambda: families.build("llava")], ids=["lora", "full"])
+@pytest.mark.parametrize("build", [adapted, with_another_projector], ids=["lora", "full"])
 def test_the_best_checkpoint_comes_back_whole(build, tmp_path):
     settings = {"load_best_model_at_end": True, "eval_strategy": "steps", "eval_steps": 2}
     settings |= {"metric_for_best_model": "loss", "greater_is_better": True}

@@ -2,14 +2,15 @@ import pytest
 import torch
 from transformers import Trainer
 
-from dloss_hf import DiagnosticLossConfig
+from dloss_hf import DiagnosticLossConfig, DlossError
 from tests.training import families, runs
 
-CHANGE_THE_LENGTH = ["git", "splicing"]
+# They change the length or, as BLIP-2 used to, compute cross-entropy inline.
+NEED_LOGITS = ["git", "splicing", *["blip2"] * families.IS_OLD]
 
 
 @pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
-@pytest.mark.parametrize("family", families.FAMILIES)
+@pytest.mark.parametrize("family", families.sound(families.FAMILIES))
 def test_both_heads_take_the_hand_written_step(family, lora, tmp_path):
     expected = families.build(family, lora)
     before = runs.weights(expected)
@@ -29,7 +30,13 @@ def test_both_heads_take_the_hand_written_step(family, lora, tmp_path):
         trainer.train()
         runs.assert_same_weights(model, expected)
         assert trainer.state.log_history[0]["loss"] == pytest.approx(terms["loss"], abs=1e-4)
-        assert runs.is_fused(trainer) == (head == "auto" and family not in CHANGE_THE_LENGTH)
+        assert runs.is_fused(trainer) == (head == "auto" and family not in NEED_LOGITS)
+
+
+@pytest.mark.parametrize("family", families.SHIFT_TWICE)
+def test_a_release_that_shifts_the_labels_twice_is_refused(family, tmp_path):
+    with pytest.raises(DlossError, match="shifts its labels twice"):
+        runs.trainer(families.build(family), tmp_path, family).train()
 
 
 @pytest.mark.parametrize("accumulation", [1, 2, 4])

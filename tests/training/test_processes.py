@@ -12,7 +12,7 @@ from tests.training.on_two_processes import evaluated, scenarios
 def test_two_processes_take_the_hand_written_step_and_resume(strategy, tmp_path, pytestconfig, subtests):
     launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     command = [*launch, "--nproc-per-node=2", "-m", "tests.training.on_two_processes", tmp_path, strategy]
-    subprocess.run(["timeout", "900", *command], cwd=pytestconfig.rootpath, check=True)
+    subprocess.run(["timeout", "420", *command], cwd=pytestconfig.rootpath, check=True)
 
     for name, scenario in scenarios(strategy).items():
         with subtests.test(name):

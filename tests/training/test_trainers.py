@@ -44,6 +44,63 @@ def test_a_users_own_loss_is_kept_and_ours_is_added(route, tmp_path):
     runs.assert_same_weights(model, expected)
 
 
+class MeanLoss(hf.Trainer):
+    def compute_loss(self, model, inputs, **kwargs):
+        return inputs.pop("sample_weight").mean() * model(**inputs).loss
+
+
+def mean_loss_trainer(model, folder, **settings):
+    batch = families.Collator("llama")(families.ROWS[:1])
+    row = {name: value[0].tolist() for name, value in batch.items()}
+    given = {"train_dataset": [{**row, "sample_weight": 3.0}] * 8, "data_collator": hf.default_data_collator}
+    kind = type("Mine", (DiagnosticTrainerMixin, MeanLoss), {})
+    return runs.trainer(model, folder, kind=kind, given=given, remove_unused_columns=False, **settings)
+
+
+def test_a_mean_that_accumulation_would_inflate_is_refused(tmp_path):
+    trainer = mean_loss_trainer(families.build("llama"), tmp_path, **IN_FOURS)
+    with pytest.raises(DlossError, match="model_accepts_loss_kwargs = False"):
+        trainer.train()
+    assert trainer.state.global_step == 0
+
+
+def test_with_that_fix_a_mean_is_exact_and_still_reads_its_sample_weight(tmp_path):
+    expected, model = families.build("llama"), families.build("llama")
+    runs.descend(expected, 3 * runs.hand_terms(expected, rows=families.ROWS[:1])["loss"])
+    trainer = mean_loss_trainer(model, tmp_path, **IN_FOURS)
+    trainer.model_accepts_loss_kwargs = False
+    trainer.train()
+    runs.assert_same_weights(model, expected)
+
+
+def test_a_search_minimises_the_loss_and_not_the_sum_of_its_terms(tmp_path, monkeypatch):
+    monkeypatch.setattr(hf.Trainer, "hyperparameter_search", lambda self, space, objective: objective)
+    trainer = runs.trainer(families.build("llama"), tmp_path)
+    trainer.train()
+    metrics = trainer.evaluate(families.ROWS)
+    assert trainer.hyperparameter_search()(metrics) == metrics["eval_loss"]
+
+
+def test_setting_an_attribute_reaches_the_users_collator(tmp_path):
+    collator = hf.DataCollatorForSeq2Seq(families.tokenizer())
+    runs.trainer(
+        families.build("llama"), tmp_path, given={"data_collator": collator}
+    ).data_collator.max_length = 9
+    assert collator.max_length == 9
+
+
+def test_labels_that_start_right_after_the_image_draw_the_hint_about_prompts(tmp_path, capsys):
+    def collate(rows):
+        batch = families.Collator("llava")(rows)
+        return {
+            **batch,
+            "labels": batch["input_ids"].masked_fill(batch["input_ids"] <= families.ASSISTANT, -100),
+        }
+
+    runs.trainer(families.build("llava"), tmp_path, "llava", given={"data_collator": collate}).train()
+    assert "set response_template" in capsys.readouterr().out
+
+
 def test_a_subclass_that_reads_the_logits_gets_them(tmp_path):
     shapes = []
 
@@ -100,7 +157,7 @@ def test_compute_loss_takes_any_form_of_num_items(form, tmp_path):
     assert loss.item() == pytest.approx(runs.hand_terms(model)["loss"].item(), rel=1e-6)
 
 
-@pytest.mark.parametrize("family", ["llama", "llava", "git", "t5"])
+@pytest.mark.parametrize("family", families.sound(["llama", "llava", "git", "t5"]))
 def test_label_smoothing_is_aligned_in_every_family(family, tmp_path):
     expected, model = families.build(family), families.build(family)
     terms = runs.hand_terms(expected, family)
@@ -143,7 +200,7 @@ def test_predict_takes_rows_without_labels(tmp_path):
     assert len(output.predictions) == 8
 
 
-@pytest.mark.parametrize("family", ["t5", "vision_encoder_decoder"])
+@pytest.mark.parametrize("family", families.sound(["t5", "vision_encoder_decoder"]))
 def test_evaluation_with_generation_has_the_same_loss(family, tmp_path):
     model = families.build(family)
     settings = {"predict_with_generate": True, "generation_max_length": 20}

@@ -52,7 +52,9 @@ def test_prompt_and_completion_rows_take_the_hand_written_step(settings, head, t
     expected, model = families.build("llama"), families.build("llama")
     runs.hand_step(expected)
     given = {"diagnostic_config": runs.config(head=head)}
-    sft(model, tmp_path, conversations("completion"), given=given, **settings).train()
+    trainer = sft(model, tmp_path, conversations("completion"), given=given, **settings)
+    trainer.train()
+    assert trainer.state.log_history[0]["dloss_coverage"] == 6 / 8
     runs.assert_same_weights(model, expected)
 
 

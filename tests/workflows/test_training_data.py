@@ -1,4 +1,5 @@
 import json
+from collections import Counter
 
 import datasets
 import pyarrow as pa
@@ -8,7 +9,7 @@ from PIL import Image
 
 from dloss_hf import ConceptVocabulary, DlossError
 from dloss_hf.files.tables import write_jsonl
-from dloss_hf.workflows.organ_examples import assemble_report
+from dloss_hf.workflows.organ_examples import assemble_report, split_into_organs
 from dloss_hf.workflows.run_config import RunConfig
 from dloss_hf.workflows.training_data import read_training_data
 from tests.workflows import tiny_runs
@@ -212,3 +213,12 @@ def test_a_patient_column_is_found_under_a_title_and_holds_across_tables(rows, c
     second.write_text(f"Export,of,chest,studies,2024\n{second.read_text()}")
     with pytest.raises(DlossError, match=r"One patient is in two splits.*second.csv, row 3"):
         read(first, second)
+
+
+def test_an_abnormal_organ_without_a_concept_is_not_taught_as_normal():
+    report = {
+        "text": "The liver is normal in size but shows capsular retraction. The spleen is normal.",
+        "where": "",
+    }
+    rows = split_into_organs([report], ConceptVocabulary.from_pretrained("abdominal-ct"), Counter())
+    assert {row["organ"]: row.get("supported") for row in rows} == {"liver": [], "spleen": None}

@@ -1,0 +1,81 @@
+"""An adapter's files, and the trained weights that PEFT would leave out of them."""
+
+import json
+from collections import Counter
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from weakref import WeakKeyDictionary
+
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+
+from dloss_hf.files.atomic import atomic_path, atomic_text
+
+ADAPTER_FILE = "adapter_model.safetensors"
+ADAPTER_CONFIG_FILE = "adapter_config.json"
+_PREFIX = "base_model.model."
+# A weight that one stage trained and the next froze still differs from the base model's.
+_EVER_UNFROZEN: WeakKeyDictionary[nn.Module, set[str]] = WeakKeyDictionary()
+
+
+def adapter_names(model: nn.Module) -> list[str]:
+    """The adapters that `save_pretrained` writes in place of the model's weights."""
+    saves_adapters = hasattr(model, "get_base_model") or getattr(model, "_hf_peft_config_loaded", False)
+    return list(getattr(model, "peft_config", {})) if saves_adapters else []
+
+
+def adapter_folder(name: str) -> Path:
+    return Path("" if name == "default" else name)
+
+
+def unfrozen_by_hand(model: nn.Module) -> dict[str, nn.Parameter]:
+    """The trained weights of an adapted model that belong to no adapter, which PEFT would not save."""
+    adapters = set(adapter_names(model))
+    if not adapters:
+        return {}
+    own = {name: weight for name, weight in model.named_parameters() if not adapters & set(name.split("."))}
+    trained = _EVER_UNFROZEN.setdefault(model, set())
+    trained.update(name for name, weight in own.items() if weight.requires_grad)
+    return {name: weight for name, weight in own.items() if name in trained}
+
+
+def add_to_adapter(folder: Path, model: nn.Module, state_dict: Mapping[str, Tensor] | None) -> None:
+    """PEFT loads any weight that an adapter's file names, so the checkpoint needs nothing of ours to open."""
+    if not (unfrozen := unfrozen_by_hand(model)):
+        return
+    layers = _whole_layers(model, unfrozen)
+    names = {*unfrozen, *(f"{layer}.{name}" for layer in layers for name in layers[layer].state_dict())}
+    values = {**model.state_dict(), **(state_dict or {})}
+    weights = {_PREFIX + name.removeprefix(_PREFIX): values[name].detach().cpu().clone() for name in names}
+    for place in dict.fromkeys([Path(), *map(adapter_folder, adapter_names(model))]):
+        if not (path := folder / place / ADAPTER_FILE).is_file():
+            continue
+        with atomic_path(path) as scratch:
+            merged = {name: tensor.contiguous() for name, tensor in {**load_file(path), **weights}.items()}
+            save_file(merged, scratch, metadata={"format": "pt"})
+        _list_as_saved(path.with_name(ADAPTER_CONFIG_FILE), [name.removeprefix(_PREFIX) for name in layers])
+
+
+def _whole_layers(model: nn.Module, weights: Collection[str]) -> dict[str, nn.Module]:
+    """The owners of `weights` that `modules_to_save` can name without untying or unwrapping anything."""
+    uses = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
+    modules = [name for name, _ in model.named_modules()]
+    owners = {owner: model.get_submodule(owner) for owner in (name.rpartition(".")[0] for name in weights)}
+    return {
+        name: layer
+        for name, layer in owners.items()
+        if not any(True for _ in layer.children())
+        and not {"base_layer", "original_module"} & set(name.split("."))
+        and all(uses[id(weight)] == 1 for weight in layer.parameters())
+        # PEFT matches a name by its end.
+        and sum(other.endswith(name.removeprefix(_PREFIX)) for other in modules) == 1
+    }
+
+
+def _list_as_saved(path: Path, layers: list[str]) -> None:
+    """So that whoever loads this adapter and saves it again keeps those layers."""
+    config = json.loads(path.read_bytes())
+    if layers and "modules_to_save" in config:
+        config["modules_to_save"] = [*(config["modules_to_save"] or ()), *layers]
+        with atomic_text(path) as stream:
+            json.dump(config, stream, indent=2)
