@@ -114,6 +114,6 @@ if __name__ == "__main__":
         result = step(output / name, strategy == "fsdp2", **scenario)
         if torch.distributed.get_rank() == 0:
             torch.save(result, output / f"{name}.pt")
-    for lora in (False, True):
+    for lora in () if families.IS_OLD else (False, True):
         resume(output / f"resume-{lora}", strategy == "fsdp2", lora)
     torch.distributed.destroy_process_group()

@@ -5,8 +5,8 @@ from transformers import Trainer
 from dloss_hf import DiagnosticLossConfig, DlossError
 from tests.training import families, runs
 
-# They change the length or, as BLIP-2 used to, compute cross-entropy inline.
-NEED_LOGITS = ["git", "splicing", *["blip2"] * families.IS_OLD]
+# They change the length or, as BLIP-2 and Gemma3 used to, compute cross-entropy inline.
+NEED_LOGITS = ["git", "splicing", *["blip2", "gemma3"] * families.IS_OLD]
 
 
 @pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
@@ -60,7 +60,7 @@ def test_accumulation_changes_neither_the_step_nor_the_log(family, accumulation,
 @pytest.mark.parametrize("family", ["llama", "llava"])
 def test_without_lambdas_it_is_the_stock_trainer(family, head, tmp_path):
     expected, model = families.build(family), families.build(family)
-    settings = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "max_steps": 2}
+    settings = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2, "max_steps": 2}
     args = runs.arguments(tmp_path, remove_unused_columns=False, **settings)
     Trainer(expected, args, families.Collator(family), families.ROWS).train()
     loss = DiagnosticLossConfig.cross_entropy_only(head=head)
