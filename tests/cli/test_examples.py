@@ -15,18 +15,29 @@ from tests.workflows import tiny_runs
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
-@pytest.mark.filterwarnings("ignore:.*pin_memory")
-def test_the_diff_adds_the_loss_to_the_stock_script(tmp_path, monkeypatch):
+def give_arguments(tmp_path, monkeypatch):
     rows = [{**row, "findings": row["text"]} for row in tiny_runs.rows(tmp_path)]
     table, model = (
         tiny_runs.write_csv(tmp_path / "t.csv", rows),
         tiny_runs.vision_language_model(tmp_path / "m"),
     )
-    (tmp_path / "examples").mkdir()
-    script = shutil.copy(EXAMPLES / "stock_script.py", tmp_path / "examples")
-    words = [script, table, tmp_path / "out", "--model", model, "--max-steps", 1]
+    words = ["script", table, tmp_path / "out", "--model", model, "--max-steps", 1]
     monkeypatch.setattr(sys, "argv", list(map(str, words)))
 
+
+@pytest.mark.filterwarnings("ignore:.*pin_memory")
+def test_the_trl_script_trains_with_every_term(tmp_path, monkeypatch):
+    give_arguments(tmp_path, monkeypatch)
+    log = runpy.run_path(str(EXAMPLES / "trl_smolvlm.py"))["trainer"].state.log_history[0]
+    assert log["dloss_coverage"] == 1
+    assert log["dloss_grounding"] > 0
+
+
+@pytest.mark.filterwarnings("ignore:.*pin_memory")
+def test_the_diff_adds_the_loss_to_the_stock_script(tmp_path, monkeypatch):
+    give_arguments(tmp_path, monkeypatch)
+    (tmp_path / "examples").mkdir()
+    script = shutil.copy(EXAMPLES / "stock_script.py", tmp_path / "examples")
     stock = runpy.run_path(script)["trainer"].state.log_history[0]
     subprocess.run(["git", "apply", EXAMPLES / "stock_script.diff"], cwd=tmp_path, check=True)
     changed = runpy.run_path(script)["trainer"].state.log_history[0]

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import datasets
 import torch
+import transformers
 from accelerate import DistributedType, FullyShardedDataParallelPlugin, PartialState
 from torch.distributed.tensor import DTensor
 
@@ -114,6 +115,7 @@ if __name__ == "__main__":
         result = step(output / name, strategy == "fsdp2", **scenario)
         if torch.distributed.get_rank() == 0:
             torch.save(result, output / f"{name}.pt")
-    for lora in () if families.IS_OLD else (False, True):
+    # On several CPU processes, these releases cannot load the optimizer's state, with any trainer.
+    for lora in () if transformers.__version__.startswith(("4.", "5.17.")) else (False, True):
         resume(output / f"resume-{lora}", strategy == "fsdp2", lora)
     torch.distributed.destroy_process_group()

@@ -8,7 +8,7 @@ from tests.training import families, runs
 from tests.training.on_two_processes import evaluated, scenarios
 
 
-# On CPUs, Transformers 4 can neither shard nor resume with several processes.
+# On CPUs, Transformers 4 cannot shard.
 @pytest.mark.parametrize("strategy", ["ddp"] if families.IS_OLD else ["ddp", "fsdp2"])
 def test_two_processes_take_the_hand_written_step_and_resume(strategy, tmp_path, pytestconfig, subtests):
     launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
