@@ -152,6 +152,12 @@ def test_a_run_killed_while_saving_resumes_from_the_last_whole_checkpoint(tmp_pa
     with pytest.raises(DlossError, match="not a whole checkpoint"):
         saving_trainer(tmp_path).train(tmp_path / "checkpoint-4")
 
+    half = saving_trainer(tmp_path / "half", max_steps=2)
+    half.train()
+    batch = families.Collator("llava")(families.ROWS)
+    reloaded = peft.PeftModel.from_pretrained(families.build("llava"), tmp_path / "checkpoint-2")
+    torch.testing.assert_close(reloaded(**batch).logits, half.model.eval()(**batch).logits)
+
     straight = saving_trainer(tmp_path / "straight")
     straight.train()
     resumed = saving_trainer(tmp_path)

@@ -129,6 +129,17 @@ def test_packing_that_would_lose_something_is_refused(columns, settings, message
         sft(families.build("llama"), tmp_path, rows, packing=True, **settings)
 
 
+def test_a_model_that_returns_no_logits_names_the_setting_to_change(tmp_path):
+    class WithoutLogits(hf.LlamaForCausalLM):
+        def forward(self, input_ids, labels, **kwargs):
+            return {"loss": self.model(input_ids).last_hidden_state.mean(), "logits": None}
+
+    model = families.build("llama")
+    model.__class__ = WithoutLogits
+    with pytest.raises(DlossError, match="fused_linear_cross_entropy"):
+        sft(model, tmp_path, conversations("messages")).train()
+
+
 def test_no_telemetry_is_sent(tmp_path, monkeypatch):
     sent = []
     monkeypatch.delenv("CI", raising=False)
