@@ -27,6 +27,7 @@ from dloss_hf.loss.scores import ScoredPositions, find_scored_positions, predict
 from dloss_hf.loss.target_batch import IGNORE_INDEX, TargetBatch
 
 _SAMPLED_POSITIONS = 8
+_INLINE_LOSS = "the model computes its loss from the logits by itself"
 
 
 @dataclass(frozen=True)
@@ -63,12 +64,12 @@ class Probe:
                 why_dense = f"{self._custom} has a forward of its own, which may use the logits"
             if why_dense:
                 return replace(self._dense_plan()[0], why_dense=why_dense)
-            try:
-                if _is_encoder_decoder(self._model):
-                    raise NotFusable("the model computes its loss from the logits by itself")
-                return Plan(True, True, True, self._fusion(self._inputs, shifted=True))
-            except NotFusable as reason:
-                why_dense = str(reason)
+            why_dense = _INLINE_LOSS
+            if not _is_encoder_decoder(self._model):
+                try:
+                    return Plan(True, True, True, self._fusion(self._inputs, shifted=True))
+                except NotFusable as reason:
+                    why_dense = str(reason)
             plan, has_extra_loss = self._dense_plan()
             if not (plan.shifted or has_extra_loss or self._custom):
                 with suppress(NotFusable):
@@ -181,7 +182,7 @@ class Probe:
         except (RuntimeError, ValueError, IndexError) as error:
             if not given:
                 raise
-            raise NotFusable("the model computes its loss from the logits by itself") from error
+            raise NotFusable(_INLINE_LOSS) from error
         if not lengths:
             raise NotFusable("the model does not call its output layer")
         if lengths != [self._labels.shape]:

@@ -13,7 +13,7 @@ from dloss_hf.files.atomic import atomic_path, atomic_text
 
 ADAPTER_FILE = "adapter_model.safetensors"
 ADAPTER_CONFIG_FILE = "adapter_config.json"
-_PREFIX = "base_model.model."
+PEFT_PREFIX = "base_model.model."
 # A weight that one stage trained and the next froze still differs from the base model's.
 _EVER_UNFROZEN: WeakKeyDictionary[nn.Module, set[str]] = WeakKeyDictionary()
 
@@ -24,8 +24,10 @@ def adapter_names(model: nn.Module) -> list[str]:
     return list(getattr(model, "peft_config", {})) if saves_adapters else []
 
 
-def adapter_folder(name: str) -> Path:
-    return Path("" if name == "default" else name)
+def adapter_folders(model: nn.Module) -> list[Path]:
+    """Where in a checkpoint the adapters' files may lie. Empty for a model without any."""
+    names = adapter_names(model)
+    return [Path(), *(Path(name) for name in names if name != "default")] if names else []
 
 
 def unfrozen_by_hand(model: nn.Module) -> dict[str, nn.Parameter]:
@@ -46,14 +48,18 @@ def add_to_adapter(folder: Path, model: nn.Module, state_dict: Mapping[str, Tens
     layers = _whole_layers(model, unfrozen)
     names = {*unfrozen, *(f"{layer}.{name}" for layer in layers for name in layers[layer].state_dict())}
     values = {**model.state_dict(), **(state_dict or {})}
-    weights = {_PREFIX + name.removeprefix(_PREFIX): values[name].detach().cpu().clone() for name in names}
-    for place in dict.fromkeys([Path(), *map(adapter_folder, adapter_names(model))]):
+    weights = {
+        PEFT_PREFIX + name.removeprefix(PEFT_PREFIX): values[name].detach().cpu().clone() for name in names
+    }
+    for place in adapter_folders(model):
         if not (path := folder / place / ADAPTER_FILE).is_file():
             continue
         with atomic_path(path) as scratch:
             merged = {name: tensor.contiguous() for name, tensor in {**load_file(path), **weights}.items()}
             save_file(merged, scratch, metadata={"format": "pt"})
-        _list_as_saved(path.with_name(ADAPTER_CONFIG_FILE), [name.removeprefix(_PREFIX) for name in layers])
+        _list_as_saved(
+            path.with_name(ADAPTER_CONFIG_FILE), [name.removeprefix(PEFT_PREFIX) for name in layers]
+        )
 
 
 def _whole_layers(model: nn.Module, weights: Collection[str]) -> dict[str, nn.Module]:
@@ -68,7 +74,7 @@ def _whole_layers(model: nn.Module, weights: Collection[str]) -> dict[str, nn.Mo
         and not {"base_layer", "original_module"} & set(name.split("."))
         and all(uses[id(weight)] == 1 for weight in layer.parameters())
         # PEFT matches a name by its end.
-        and sum(other.endswith(name.removeprefix(_PREFIX)) for other in modules) == 1
+        and sum(other.endswith(name.removeprefix(PEFT_PREFIX)) for other in modules) == 1
     }
 
 

@@ -68,7 +68,8 @@ class CheckpointPart(DataPart):
         return not is_sharded and restore_weights(self._bare_model, Path(folder))
 
     def _check_saving(self) -> None:
-        if (unfrozen := adapters.unfrozen_by_hand(self._bare_model)) and self.is_fsdp_enabled:
+        unfrozen = adapters.unfrozen_by_hand(self._bare_model)  # Always asked, since it also remembers them.
+        if unfrozen and self.is_fsdp_enabled:
             raise DlossError(
                 f"{next(iter(unfrozen))} is trainable but belongs to no adapter, and FSDP's checkpoints "
                 "would omit it. Name its module in LoraConfig(modules_to_save=[...])."

@@ -10,7 +10,7 @@ from dloss_hf.files.errors import DlossError
 from dloss_hf.files.hub import ensure_repository, upload_files
 from dloss_hf.heads.output_layer import pretrained_models
 from dloss_hf.loss.config import CONFIG_FILE
-from dloss_hf.training.adapters import ADAPTER_CONFIG_FILE, ADAPTER_FILE, adapter_folder, adapter_names
+from dloss_hf.training.adapters import ADAPTER_CONFIG_FILE, ADAPTER_FILE, adapter_folders, adapter_names
 from dloss_hf.training.checkpoint_part import CheckpointPart
 from dloss_hf.training.checkpoints import FINGERPRINTS_FILE
 from dloss_hf.training.model_card import model_card
@@ -33,6 +33,15 @@ _OTHER_FILES = (
 )
 
 
+def ensure_run_repository(
+    arguments: Any, name: str | None = None, token: str | None = None, private: bool | None = None
+) -> str:
+    """The full id of the run's repository. What is not given comes from the training `arguments`."""
+    name = name or arguments.hub_model_id or Path(arguments.output_dir).absolute().name
+    asks_for_public = (arguments.hub_private_repo if private is None else private) is False
+    return ensure_repository(name, private=not asks_for_public, token=token or arguments.hub_token)
+
+
 class HubPart(CheckpointPart):
     hub_model_id: str | None
 
@@ -40,11 +49,7 @@ class HubPart(CheckpointPart):
         self._check_pushing()
         if not self.is_world_process_zero():
             return
-        name = self.hub_model_id or self.args.hub_model_id or Path(self.args.output_dir).absolute().name
-        asks_for_public = (self.args.hub_private_repo if private is None else private) is False
-        self.hub_model_id = ensure_repository(
-            name, private=not asks_for_public, token=token or self.args.hub_token
-        )
+        self.hub_model_id = ensure_run_repository(self.args, self.hub_model_id, token, private)
         self.push_in_progress = None
 
     def _check_pushing(self) -> None:
@@ -100,11 +105,8 @@ class HubPart(CheckpointPart):
         assert self.hub_model_id is not None
         if hasattr(self.callback_handler, "on_push_begin"):
             self.callback_handler.on_push_begin(self.args, self.state, self.control)
-        adapters = adapter_names(self._bare_model)
-        places = dict.fromkeys([Path(), *map(adapter_folder, adapters)])
-        weights = (
-            [str(place / name) for place in places for name in _ADAPTER_FILES] if adapters else _WEIGHT_FILES
-        )
+        places = adapter_folders(self._bare_model)
+        weights = [str(place / name) for place in places for name in _ADAPTER_FILES] or _WEIGHT_FILES
         files = {
             path.relative_to(root).as_posix(): path
             for root, patterns in (

@@ -10,7 +10,7 @@ from safetensors import safe_open
 from transformers import PreTrainedModel, modeling_utils
 
 from dloss_hf.files.errors import DlossError
-from dloss_hf.training.adapters import ADAPTER_FILE
+from dloss_hf.training.adapters import ADAPTER_FILE, PEFT_PREFIX
 
 _WEIGHT_FILES = "model*.safetensors"
 
@@ -21,10 +21,13 @@ def restore_weights(model: Any, folder: Path) -> bool:
         return False
     if getattr(model, "_hf_peft_config_loaded", False) and (folder / ADAPTER_FILE).is_file():
         _restore_added_adapter(model, folder)
-    elif _stored_names(folder) - set(model.state_dict()):
-        _restore_renamed(model, folder)
-    else:
+        return True
+    stored, current = _stored_names(folder), model.state_dict()
+    if stored <= current.keys():
         return False
+    # Models such as LLaVA are saved under older names, which Trainer skips with only a line in the log.
+    if not _copy_in_place(model, folder, stored, current):
+        _load_through_a_copy(model, folder)
     return True
 
 
@@ -40,27 +43,20 @@ def _restore_added_adapter(model: Any, folder: Path) -> None:
 
 
 def _current_name(model: Any, stored: str) -> str:
-    name = stored.removeprefix("base_model.model.")
+    name = stored.removeprefix(PEFT_PREFIX)
     # Transformers 4 saves even an adapter under the model's older names.
     for pattern, replacement in getattr(model, "_checkpoint_conversion_mapping", {}).items():
         name = re.sub(pattern, replacement, name)
     return name
 
 
-def _restore_renamed(model: Any, folder: Path) -> None:
-    """Models such as LLaVA are saved under older names, which Trainer skips with only a line in the log."""
-    if not _copy_in_place(model, folder):
-        _load_through_a_copy(model, folder)
-
-
-def _copy_in_place(model: Any, folder: Path) -> bool:
+def _copy_in_place(model: Any, folder: Path, stored: set[str], current: dict[str, torch.Tensor]) -> bool:
     """Possible if saving only renamed the weights. It builds no model, so it fits an altered one too."""
-    current = model.state_dict()
     revert = getattr(modeling_utils, "revert_weight_conversion", None)
     as_saved = revert(model, current) if revert else current
     storages = {tensor.untyped_storage().data_ptr() for tensor in current.values()}
-    places = {
-        name: as_saved.get(name if revert else _current_name(model, name)) for name in _stored_names(folder)
+    places: dict[str, Any] = {
+        name: as_saved.get(name if revert else _current_name(model, name)) for name in stored
     }
     if any(place is None or place.untyped_storage().data_ptr() not in storages for place in places.values()):
         return False

@@ -2,21 +2,17 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 from transformers import TrainingArguments
 
 from dloss_hf.files.errors import DlossError
-from dloss_hf.files.hub import ensure_repository
+from dloss_hf.training.hub_part import ensure_run_repository
 
 
 def check_can_push(arguments: TrainingArguments) -> None:
     if arguments.push_to_hub and arguments.process_index == 0:
-        name = arguments.hub_model_id or Path(arguments.output_dir).absolute().name
         with hub_failure_meaning("Run `hf auth login` and check --hub-model-id, or leave out --push-to-hub."):
-            ensure_repository(
-                name, private=arguments.hub_private_repo is not False, token=arguments.hub_token
-            )
+            ensure_run_repository(arguments)
 
 
 @contextmanager

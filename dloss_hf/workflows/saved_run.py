@@ -62,9 +62,8 @@ class SaveRunCallback(TrainerCallback):
         if self._replaces_a_run and args.should_save:
             remove_run(Path(args.output_dir))
         if args.push_to_hub and args.should_save:
-            self._run.save(
-                args.output_dir
-            )  # A checkpoint's upload comes before `on_save`, and takes this one.
+            # A checkpoint's upload comes before `on_save`, and takes this one.
+            self._run.save(args.output_dir)
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if args.should_save:

@@ -56,6 +56,13 @@ class ShardedTrainer(DiagnosticTrainer):
         self.is_fsdp_enabled = True
 
 
+SHARDED = {"fsdp": True, "fsdp_config": {"version": 2}, "kind": ShardedTrainer}
+
+
+def whole_weights(model, is_sharded):
+    return {name: w.full_tensor() if is_sharded else w for name, w in runs.weights(model).items()}
+
+
 def step(
     folder,
     is_sharded,
@@ -70,7 +77,7 @@ def step(
     # Dispatch joins the processes' batches, so they must be equally wide, as for the stock Trainer.
     given = {"train_dataset": data, "data_collator": families.Collator(family, width=40 * streamed)}
     if is_sharded:
-        settings |= {"fsdp": True, "fsdp_config": {"version": 2}, "kind": ShardedTrainer}
+        settings |= SHARDED
     model = families.build(family, lora)
     trainer = runs.trainer(
         model,
@@ -84,7 +91,7 @@ def step(
     trainer.train()
     assert all(isinstance(weight, DTensor) == is_sharded for weight in model.parameters())
     assert runs.is_fused(trainer) == (head == "auto" and family != "git")
-    weights = {name: w.full_tensor() if is_sharded else w for name, w in runs.weights(model).items()}
+    weights = whole_weights(model, is_sharded)
     return {
         "weights": weights,
         "log": trainer.state.log_history[0],
@@ -96,15 +103,13 @@ def resume(folder, is_sharded, lora):
     """Two steps with a checkpoint after each, then the second again from the first checkpoint."""
     settings = {"max_steps": 2, "save_strategy": "steps", "save_steps": 1, "per_device_train_batch_size": 2}
     if is_sharded:
-        settings |= {"fsdp": True, "fsdp_config": {"version": 2}, "kind": ShardedTrainer}
+        settings |= SHARDED
     results = []
     for checkpoint in (None, folder / "checkpoint-1"):
         model = families.build("llama", lora)
         runs.trainer(model, folder, ddp_backend="gloo", optim="adamw_torch", **settings).train(checkpoint)
         torch.distributed.barrier()
-        results.append(
-            {name: w.full_tensor() if is_sharded else w for name, w in runs.weights(model).items()}
-        )
+        results.append(whole_weights(model, is_sharded))
     runs.assert_same_weights(*results)
     assert DiagnosticLossConfig.from_pretrained(folder / "checkpoint-2") == runs.config()
 

@@ -10,6 +10,7 @@ from tests.training import families
 # Large and unequal, so that a term which is lost or wrongly scaled moves the weights.
 LAMBDAS = {"lambda_pos": 0.7, "lambda_neg": 0.4, "lambda_clause": 0.3, "lambda_grounding": 0.5}
 LEARNING_RATE = 0.1
+IN_FOURS = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 4}
 PLAIN_SGD = {
     **{"optim": "sgd", "learning_rate": LEARNING_RATE, "lr_scheduler_type": "constant", "max_grad_norm": 0},
     **{"use_cpu": True, "report_to": "none", "save_strategy": "no", "logging_steps": 1, "disable_tqdm": True},

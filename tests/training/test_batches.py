@@ -6,8 +6,7 @@ from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 
 from dloss_hf import DiagnosticLossConfig, DlossError
 from tests.training import families, runs
-
-IN_FOURS = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 4}
+from tests.training.runs import IN_FOURS
 
 
 def tokenised(rows=families.ROWS):

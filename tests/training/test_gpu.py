@@ -8,7 +8,7 @@ import transformers as hf
 from tests.training import families, runs
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
-ON_GPU = {"use_cpu": False, "per_device_train_batch_size": 2, "gradient_accumulation_steps": 4}
+ON_GPU = {"use_cpu": False, **runs.IN_FOURS}
 
 
 @pytest.fixture(autouse=True)

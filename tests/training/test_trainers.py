@@ -10,8 +10,7 @@ from dloss_hf import DiagnosticSeq2SeqTrainer, DiagnosticTrainer, DiagnosticTrai
 from dloss_hf.models.tiny_tokenizer import train_tokenizer
 from dloss_hf.training import setups
 from tests.training import families, runs
-
-IN_FOURS = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 4}
+from tests.training.runs import IN_FOURS
 
 
 def summed_cross_entropy(outputs, labels):

@@ -11,12 +11,12 @@ from dloss_hf import DiagnosticDataCollator, DiagnosticSFTTrainer, DlossError
 from dloss_hf.models.tiny import save_tiny_model
 from dloss_hf.models.tiny_tokenizer import train_tokenizer
 from tests.training import families, runs
+from tests.training.runs import IN_FOURS
 
 TEMPLATE = (
     "{% for m in messages %}<{{ m.role }}> {{ m.content }}<end>{% endfor %}"
     "{% if add_generation_prompt %}<assistant>{% endif %}"
 )
-IN_FOURS = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 4}
 
 
 def turn(role, content):
