@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
@@ -143,11 +143,12 @@ class LossPart(LogPart):
         step.was_scored = True
         return (loss, outputs) if return_outputs else loss
 
-    def _checking_scale(self, window: Window, num_items: Any) -> AbstractContextManager[None]:
-        if self._is_scale_checked or window.trainer_divides or window.micro_batches == 1:
-            return nullcontext()
-        self._is_scale_checked = True
-        return requiring_use_of(num_items) if torch.is_tensor(num_items) else nullcontext()
+    @contextmanager
+    def _checking_scale(self, window: Window, num_items: Any) -> Iterator[None]:
+        is_due = not (self._is_scale_checked or window.trainer_divides or window.micro_batches == 1)
+        with requiring_use_of(num_items) if is_due and torch.is_tensor(num_items) else nullcontext():
+            yield
+        self._is_scale_checked |= is_due  # Not reached after a refusal, so the next `train` checks again.
 
     def _has_own_loss(self) -> bool:
         return self.compute_loss_func is not None or super().compute_loss.__module__ not in _STOCK_LOSSES

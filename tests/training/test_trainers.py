@@ -58,8 +58,9 @@ def mean_loss_trainer(model, folder, **settings):
 
 def test_a_mean_that_accumulation_would_inflate_is_refused(tmp_path):
     trainer = mean_loss_trainer(families.build("llama"), tmp_path, **IN_FOURS)
-    with pytest.raises(DlossError, match="model_accepts_loss_kwargs = False"):
-        trainer.train()
+    for _ in range(2):  # In a notebook, the cell is simply run again.
+        with pytest.raises(DlossError, match="model_accepts_loss_kwargs = False"):
+            trainer.train()
     assert trainer.state.global_step == 0
 
 
