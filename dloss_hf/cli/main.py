@@ -1,6 +1,7 @@
 """The `dloss-hf` entry point. A command's module is imported only when that command runs."""
 
 import argparse
+import gc
 import signal
 import sys
 from collections.abc import Sequence
@@ -52,4 +53,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print(f"dloss-hf {command}: interrupted.", file=sys.stderr)
         return 130
+    if argv is None:
+        _leave_process_group()
     return 0
+
+
+def _leave_process_group() -> None:
+    """A gloo thread that is still freeing tensors when Python exits aborts the process."""
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        gc.collect()  # A trainer's DDP wrapper holds the group, and so its threads.
+        distributed.destroy_process_group()

@@ -17,6 +17,7 @@ from transformers import (
 )
 
 from dloss_hf import DlossError, ReportScoresCallback
+from dloss_hf.cli.main import _leave_process_group
 
 REPORTS = {
     "a": "small pneumothorax .",
@@ -113,9 +114,9 @@ def _one_process(folder):
     except DlossError as error:
         result["refusal"] = str(error)
     (folder / f"{trainer.args.process_index}.json").write_text(json.dumps(result))
-    torch.distributed.destroy_process_group()
 
 
 if __name__ == "__main__":
     sys.modules["radeval"] = None  # not installed
     _one_process(Path(sys.argv[1]))
+    _leave_process_group()

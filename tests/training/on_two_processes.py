@@ -10,6 +10,7 @@ from accelerate import DistributedType, FullyShardedDataParallelPlugin, PartialS
 from torch.distributed.tensor import DTensor
 
 from dloss_hf import DiagnosticLossConfig, DiagnosticTrainer
+from dloss_hf.cli.main import _leave_process_group
 from tests.training import families, runs
 
 # With two rows a batch, the second process starts with no target, and the last window is short.
@@ -123,4 +124,4 @@ if __name__ == "__main__":
     # On several CPU processes, these releases cannot load the optimizer's state, with any trainer.
     for lora in () if transformers.__version__.startswith(("4.", "5.17.")) else (False, True):
         resume(output / f"resume-{lora}", strategy == "fsdp2", lora)
-    torch.distributed.destroy_process_group()
+    _leave_process_group()

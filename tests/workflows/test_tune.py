@@ -182,8 +182,16 @@ def test_organ_rows_on_features_share_one_store(config, tmp_path):
     assert list(tmp_path.rglob("features")) == [folder / "features"]
 
 
+LEAVES_NO_GLOO_THREAD = """
+from pathlib import Path
+from dloss_hf.cli.main import main
+assert main() == 0
+assert not [name for name in Path("/proc/self/task").glob("*/comm") if "gloo_runloop" in name.read_text()]
+"""
+
+
 def test_two_processes_search_together(config, tmp_path):
-    run_on_two_processes("-m", "dloss_hf", *command(config, tmp_path, "--grid", "tau=4"))
+    run_on_two_processes("-c", LEAVES_NO_GLOO_THREAD, *command(config, tmp_path, "--grid", "tau=4"))
     results = json.loads((tmp_path / "results.json").read_text())
     assert (results["comparison"]["studies"], len(results["trials"])) == (6, 1)
     state = json.loads((tmp_path / "runs" / "tau=4.0" / "seed-42" / "trainer_state.json").read_text())
