@@ -1,14 +1,16 @@
 """`dloss-hf compare`: compare two recipes with the paired bootstrap."""
 
-import argparse
 import json
 import sys
 
 from dloss_hf.cli.evaluate import add_scoring_flags, scoring_settings
+from dloss_hf.cli.parsing import CommandParser
+from dloss_hf.cli.plain_warnings import plain_warnings
 
 
+@plain_warnings()
 def run(argv: list[str]) -> None:
-    parser = argparse.ArgumentParser(
+    parser = CommandParser(
         prog="dloss-hf compare",
         description="Compare two recipes. Files are paired by order, one pair for each training seed.",
     )

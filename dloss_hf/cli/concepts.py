@@ -5,25 +5,26 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from dloss_hf.cli.report_flags import TABLE_HELP, add_llm_flags, add_report_flags, llm_from, plain_warnings
+from dloss_hf.cli.parsing import CommandParser
+from dloss_hf.cli.plain_warnings import plain_warnings
+from dloss_hf.cli.report_flags import TABLE_HELP, add_llm_flags, add_report_flags, llm_from
 from dloss_hf.concepts.mention import STATUSES
 from dloss_hf.concepts.vocabulary import ConceptVocabulary, as_vocabulary
 from dloss_hf.files.errors import DlossError
+from dloss_hf.files.outputs import check_output_file
 from dloss_hf.reports.concept_survey import Texts, count_concepts, shared_phrases, write_proposals
 from dloss_hf.reports.corpus import Corpus
 from dloss_hf.reports.llm_concepts import group_with_llm
 from dloss_hf.reports.mining import UNPLACED, group_by_spelling, mine_phrases
-from dloss_hf.reports.prepare import check_output
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="dloss-hf concepts")
+    parser = CommandParser(prog="dloss-hf concepts")
     actions = parser.add_subparsers(dest="action", required=True)
     show = actions.add_parser("show", help="each concept's counts in reports, its tokens and its clashes")
     mine = actions.add_parser("mine", help="propose frequent finding phrases that the vocabulary lacks")
     for action in (show, mine):
-        action.add_argument("file", nargs="?", help=f"reports: {TABLE_HELP}")
-        action.add_argument("--data", metavar="FILE", help="the same, as `train` spells it")
+        action.add_table(f"reports: {TABLE_HELP}", required=False)
         add_report_flags(action)
     show.add_argument("--tokenizer", "--model", metavar="NAME", help="a model's folder or Hub id")
     show.add_argument("--token-sets", choices=["distinctive", "all"], default="distinctive")
@@ -36,17 +37,15 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+@plain_warnings()
 def run(argv: list[str]) -> None:
     flags = _parser().parse_args(argv)
-    if flags.file and flags.data:
-        raise DlossError("Give the reports once: as FILE or as --data.")
-    flags.file = flags.file or flags.data
+    table = flags.table or flags.data
     vocabulary = as_vocabulary(flags.concepts)
-    corpus = Corpus(flags.file, flags.text_column) if flags.file else None
-    with plain_warnings():
-        if corpus and (warning := corpus.language_warning(vocabulary)):
-            warnings.warn(warning, stacklevel=1)
-        (_show if flags.action == "show" else _mine)(flags, vocabulary, corpus)
+    corpus = Corpus(table, flags.text_column) if table else None
+    if corpus and (warning := corpus.language_warning(vocabulary)):
+        warnings.warn(warning, stacklevel=1)
+    (_show if flags.action == "show" else _mine)(flags, vocabulary, corpus)
 
 
 def _show(flags: argparse.Namespace, vocabulary: ConceptVocabulary, corpus: Corpus | None) -> None:
@@ -101,12 +100,11 @@ def _token_map(flags: argparse.Namespace, vocabulary: ConceptVocabulary) -> Any:
 
 def _mine(flags: argparse.Namespace, vocabulary: ConceptVocabulary, corpus: Corpus | None) -> None:
     if not corpus:
-        raise DlossError("Give the reports to mine: dloss-hf concepts mine FILE.")
+        raise DlossError("Give the reports to mine: dloss-hf concepts mine TABLE.")
     if min(flags.min_reports, flags.top) < 1:
         raise DlossError("--min-reports and --top must be 1 or more.")
     out = Path(flags.out)
-    for source in (flags.file, flags.concepts):
-        check_output(out, source, ".json")
+    check_output_file(out, [corpus.table.path, flags.concepts], ".json")
     texts = Texts(corpus, training_only=True)
     with llm_from(flags) as llm:
         phrases = mine_phrases(texts, vocabulary, min_reports=flags.min_reports, top=flags.top)

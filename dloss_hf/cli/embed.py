@@ -5,6 +5,8 @@ import sys
 from dataclasses import fields
 from typing import Any, Literal, get_args, get_origin
 
+from dloss_hf.cli.parsing import CommandParser
+from dloss_hf.cli.plain_warnings import plain_warnings
 from dloss_hf.files.errors import DlossError
 from dloss_hf.imaging.settings import PRECOMPUTED, EmbedSettings
 from dloss_hf.workflows.presets import PRESET_NAMES, load_preset
@@ -20,11 +22,11 @@ _NUMBERS: dict[str, dict[str, Any]] = {
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser = CommandParser(
         prog="dloss-hf embed",
         description="Turn images or CT volumes into frozen features. Run it again to resume or add scans.",
     )
-    parser.add_argument("table", metavar="TABLE", help="columns id and image, or id, volume and mask")
+    parser.add_table("columns id and image, or id, volume and mask")
     parser.add_argument(
         "--out", required=True, metavar="DIR", help="the store; datasets.load_from_disk opens it"
     )
@@ -33,7 +35,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--image-column", metavar="NAME", help="default: image, volume or features")
     parser.add_argument("--mask-column", metavar="NAME", help="default: mask")
     parser.add_argument("--device", help="default: the GPU if there is one")
-    parser.add_argument("--skip-bad", action="store_true", help="list bad scans, but end with status 0")
+    parser.add_argument("--skip-bad-scans", action="store_true", help="list bad scans, but end with status 0")
     parser.add_argument(
         "--replace-changed", action="store_true", help="redo the ids whose files have changed"
     )
@@ -50,6 +52,7 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+@plain_warnings()
 def run(argv: list[str]) -> None:
     flags = _parser().parse_args(argv)
     names = [item.name for item in fields(EmbedSettings)]
@@ -62,7 +65,7 @@ def run(argv: list[str]) -> None:
     from dloss_hf.workflows.embed_table import read_scans
 
     scans, without_file = read_scans(
-        flags.table,
+        flags.table or flags.data,
         id_column=flags.id_column,
         image_column=flags.image_column,
         mask_column=flags.mask_column,
@@ -76,7 +79,7 @@ def run(argv: list[str]) -> None:
     result = embed_missing(scans, embedder, flags.out, replace_changed=flags.replace_changed)
     skipped = f" Rows with no file, skipped: {without_file:,}." if without_file else ""
     print(result.summary() + skipped)
-    if not flags.skip_bad:
+    if not flags.skip_bad_scans:
         result.require_all()
     for message in result.failures.values():
         print(f"Skipped {message}", file=sys.stderr)

@@ -4,16 +4,14 @@ import argparse
 import json
 from typing import Any
 
+from dloss_hf.cli.parsing import CONCEPTS_HELP, CommandParser
+from dloss_hf.cli.plain_warnings import plain_warnings
 from dloss_hf.evaluation.metric_names import DEFAULT_METRICS, TEXT_METRICS
 
 
 def add_scoring_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add(
-        "--concepts",
-        metavar="C",
-        help="adds the finding metrics: chest-xray, abdominal-ct, a path or a Hub id",
-    )
+    add("--concepts", metavar="C", help=f"adds the finding metrics: {CONCEPTS_HELP}")
     add(
         "--labels",
         metavar="TABLE",
@@ -41,8 +39,9 @@ def scoring_settings(flags: argparse.Namespace) -> dict[str, Any]:
     return {"metrics": flags.metrics or DEFAULT_METRICS, **{name: getattr(flags, name) for name in names}}
 
 
+@plain_warnings()
 def run(argv: list[str]) -> None:
-    parser = argparse.ArgumentParser(prog="dloss-hf evaluate", description="Score generated reports.")
+    parser = CommandParser(prog="dloss-hf evaluate", description="Score generated reports.")
     parser.add_argument("file", help="rows of id, prediction, reference and optionally organ")
     add_scoring_flags(parser)
     flags = parser.parse_args(argv)

@@ -3,11 +3,13 @@
 import argparse
 from dataclasses import fields
 
+from dloss_hf.cli.parsing import CommandParser
+from dloss_hf.cli.plain_warnings import plain_warnings
 from dloss_hf.workflows.options import Columns
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser = CommandParser(
         prog="dloss-hf generate",
         description="Write reports as rows of id, prediction and, where known, reference and organ. "
         "A model of organ rows also writes whole reports, to NAME.reports.jsonl.",
@@ -18,7 +20,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--out", required=True, metavar="NAME.jsonl")
     add("--split", help="train, validation, test or all; default: test if the table marks any, else all")
     add("--limit", type=int, metavar="N", help="only the first N scans")
-    add("--keep-columns", nargs="+", default=[], metavar="NAME", help="columns to copy into the output")
+    add("--keep-columns", nargs="+", action="extend", metavar="NAME", help="columns to copy into the output")
     add("--features", metavar="DIR", help="a feature store to read and add to; default: a temporary one")
     add("--skip-bad-scans", action="store_true", help="go on without the scans that have no features")
     add("--base-model", metavar="MODEL", help="where the frozen base is, if it has moved since training")
@@ -26,15 +28,16 @@ def _parser() -> argparse.ArgumentParser:
     columns = parser.add_argument_group("columns", "The names given in training are tried first.")
     for column in fields(Columns):
         flag = f"--{column.name.replace('_', '-')}"
-        columns.add_argument(flag, f"--{column.name}", metavar="NAME", help=column.metadata["help"])
+        columns.add_argument(flag, metavar="NAME", help=column.metadata["help"])
     add = parser.add_argument_group("decoding").add_argument
     add("--batch-size", type=int, metavar="N", help="default: 16")
-    add("--max-new-tokens", "--max_new_tokens", type=int, metavar="N", help="default: 256")
-    add("--num-beams", "--num_beams", type=int, metavar="N", help="default: 1, which is greedy")
+    add("--max-new-tokens", type=int, metavar="N", help="default: 256")
+    add("--num-beams", type=int, metavar="N", help="default: 1, which is greedy")
     add("--no-repeat-ngram-size", type=int, metavar="N", help="forbid repeats of N tokens; default: off")
     return parser
 
 
+@plain_warnings()
 def run(argv: list[str]) -> None:
     flags = vars(_parser().parse_args(argv))
 

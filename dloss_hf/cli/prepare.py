@@ -2,17 +2,19 @@
 
 import argparse
 
-from dloss_hf.cli.report_flags import TABLE_HELP, add_llm_flags, add_report_flags, llm_from, plain_warnings
+from dloss_hf.cli.parsing import CommandParser
+from dloss_hf.cli.plain_warnings import plain_warnings
+from dloss_hf.cli.report_flags import TABLE_HELP, add_llm_flags, add_report_flags, llm_from
 from dloss_hf.reports.carried_columns import Carried
 from dloss_hf.reports.prepare import Summary, prepare_reports
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser = CommandParser(
         prog="dloss-hf prepare",
         description="Split reports into rows of id, organ, text, abnormal, supported, absent and uncertain.",
     )
-    parser.add_argument("file", help=TABLE_HELP)
+    parser.add_table(TABLE_HELP)
     add_report_flags(parser)
     parser.add_argument("--id-column", metavar="I", help="unique ids (default: a usual name, else 1, 2, 3)")
     parser.add_argument("--out", required=True, metavar="F.jsonl", help="the file to write")
@@ -23,11 +25,12 @@ def _parser() -> argparse.ArgumentParser:
     ).add_argument
     for role in ("image", "volume", "mask", "split", "patient"):
         add(f"--{role}-column", metavar="COLUMN")
-    add("--keep", action="append", default=[], metavar="COLUMN", help="any other column; may be repeated")
+    add("--keep-columns", nargs="+", action="extend", default=[], metavar="COLUMN", help="any others")
     add_llm_flags(parser)
     return parser
 
 
+@plain_warnings()
 def run(argv: list[str]) -> None:
     flags = _parser().parse_args(argv)
     carried = Carried(
@@ -36,11 +39,11 @@ def run(argv: list[str]) -> None:
         flags.mask_column,
         flags.split_column,
         flags.patient_column,
-        flags.keep,
+        flags.keep_columns,
     )
-    with plain_warnings(), llm_from(flags) as llm:
+    with llm_from(flags) as llm:
         summary = prepare_reports(
-            flags.file,
+            flags.table or flags.data,
             flags.out,
             flags.concepts,
             text_columns=flags.text_column,

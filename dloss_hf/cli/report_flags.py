@@ -1,11 +1,10 @@
-"""Flags and output that `prepare` and `concepts` share."""
+"""Flags that `prepare` and `concepts` share."""
 
 import argparse
-import sys
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from dloss_hf.cli.parsing import CONCEPTS_HELP
 from dloss_hf.files.errors import DlossError
 from dloss_hf.reports.llm_client import KEY_VARIABLE, LlmClient
 
@@ -13,12 +12,7 @@ TABLE_HELP = "a CSV, TSV, xlsx, JSONL or Parquet table, or a folder of .txt file
 
 
 def add_report_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--concepts",
-        required=True,
-        metavar="C",
-        help="chest-xray, chest-ct, abdominal-ct, a path or a Hub id",
-    )
+    parser.add_argument("--concepts", required=True, metavar="C", help=CONCEPTS_HELP)
     parser.add_argument(
         "--text-column",
         action="append",
@@ -58,12 +52,3 @@ def llm_from(flags: argparse.Namespace) -> Iterator[LlmClient | None]:
         max_tokens=flags.llm_max_tokens,
     ) as client:
         yield client
-
-
-@contextmanager
-def plain_warnings() -> Iterator[None]:
-    """Prints warnings as they come, without Python's file name and source line."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("always", UserWarning)
-        warnings.showwarning = lambda message, *_, **__: print(f"Warning: {message}", file=sys.stderr)
-        yield

@@ -1,8 +1,10 @@
 """`dloss-hf train`."""
 
+from dloss_hf.cli.plain_warnings import plain_warnings
 from dloss_hf.workflows.run_config import config_from_flags, run_parser
 
 
+@plain_warnings()
 def run(argv: list[str]) -> None:
     parser = run_parser(
         prog="dloss-hf train",

@@ -2,6 +2,7 @@
 
 import argparse
 
+from dloss_hf.cli.plain_warnings import plain_warnings
 from dloss_hf.evaluation.metric_names import DEFAULT_METRICS
 from dloss_hf.workflows.run_config import RunParser, config_from_flags, run_parser
 
@@ -20,8 +21,8 @@ def _parser() -> RunParser:
     add("--metric", help="its mean over the seeds picks the best; default: finding_f1_earned")
     add("--metrics", action="append", metavar="A,B", help=f"to compare; default: {','.join(DEFAULT_METRICS)}")
     add("--labels", metavar="TABLE", help="ids and 0/1 finding columns, as the truth to score against")
-    add("--max-new-tokens", type=int, metavar="N", help="of a validation report; default: 256")
-    add("--dry-run", action="store_const", const=True, help="list the unfinished runs, and stop")
+    add("--max-new-tokens", "--max_new_tokens", type=int, metavar="N", help="of a report; default: 256")
+    add("--dry-run", "--dry_run", action="store_const", const=True, help="list the unfinished runs, and stop")
     return run_parser(
         prog="dloss-hf tune",
         usage="dloss-hf tune [--config YAML] --output-dir DIR [--grid NAME=A,B ...] [--seeds N ...] [...]",
@@ -31,6 +32,7 @@ def _parser() -> RunParser:
     )
 
 
+@plain_warnings()
 def run(argv: list[str]) -> None:
     flags = _parser().parse_args(argv)
     config, given = config_from_flags(flags), vars(flags)

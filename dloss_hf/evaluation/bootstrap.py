@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 from scipy import sparse, special
 
-from dloss_hf.evaluation.progress import progress_if_slow
 from dloss_hf.evaluation.statistics import Scores, Statistics
+from dloss_hf.files.progress import progress_if_slow
 
 RESAMPLES = 5000
 MAX_RESAMPLES = 1_000_000

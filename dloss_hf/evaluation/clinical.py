@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from dloss_hf.evaluation.overlap import Pair, is_empty
-from dloss_hf.evaluation.progress import progress_if_slow
 from dloss_hf.evaluation.statistics import with_row_count
 from dloss_hf.files.errors import DlossError, import_extra
+from dloss_hf.files.progress import progress_if_slow
 
 # Our name: RadEval's name, the key of its result, and the Hub repository of its weights.
 CLINICAL_METRICS = {

@@ -14,6 +14,7 @@ from dloss_hf.evaluation.predictions import ReportSource, Run, check_same_rows, 
 from dloss_hf.evaluation.scoring import Concepts, Scored, ScoringPlan, score_runs
 from dloss_hf.evaluation.verdict import outcome, verdict
 from dloss_hf.files.errors import DlossError
+from dloss_hf.files.outputs import check_output_file
 
 Runs = ReportSource | Sequence[ReportSource]
 
@@ -60,7 +61,7 @@ def compare_reports(
     if not 100 <= resamples <= bootstrap.MAX_RESAMPLES or seed < 0:
         raise DlossError(f"resamples must be from 100 to {bootstrap.MAX_RESAMPLES:,}, and seed 0 or more.")
     if page is not None:
-        _check_page_path(Path(page), [*baselines, *candidates, labels, concepts])
+        check_output_file(Path(page), [*baselines, *candidates, labels, concepts])
     plan = ScoringPlan(concepts, labels, metrics, uncertain)
     runs: list[Run] = []
     for side, sources in [("baseline", baselines), ("candidate", candidates)]:
@@ -94,15 +95,6 @@ def _as_list(runs: Any) -> list[ReportSource]:
         return [runs]
     runs = list(runs)
     return [runs] if runs and isinstance(runs[0], Mapping) else runs
-
-
-def _check_page_path(page: Path, inputs: Iterable[object]) -> None:
-    if page.is_dir():
-        raise DlossError(f"{page} is a folder. Give the name of a file to write, such as page.html.")
-    if page.exists() and any(
-        isinstance(path, str | PathLike) and Path(path).exists() and page.samefile(path) for path in inputs
-    ):
-        raise DlossError(f"{page} is one of the inputs. Give the page another name.")
 
 
 def _compared(scored: Scored, names: tuple[str, str], resamples: int, seed: int) -> dict[str, Any]:

@@ -11,9 +11,9 @@ from scipy import sparse
 
 from dloss_hf.evaluation.finding_reader import Finding, FindingReader
 from dloss_hf.evaluation.predictions import Run
-from dloss_hf.evaluation.progress import progress_if_slow
 from dloss_hf.evaluation.statistics import Scores, Statistics, ratio
 from dloss_hf.files.errors import DlossError
+from dloss_hf.files.progress import progress_if_slow
 
 
 class FindingScorer:

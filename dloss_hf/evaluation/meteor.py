@@ -12,9 +12,9 @@ from pathlib import Path
 import numpy as np
 
 from dloss_hf.evaluation.overlap import Pair
-from dloss_hf.evaluation.progress import progress_if_slow
 from dloss_hf.evaluation.statistics import ratio
 from dloss_hf.files.errors import DlossError, import_extra
+from dloss_hf.files.progress import progress_if_slow
 
 # METEOR's parameters for English, and the weights of exact, stem, synonym and paraphrase matches.
 _ALPHA, _BETA, _GAMMA, _DELTA = 0.85, 0.2, 0.6, 0.75

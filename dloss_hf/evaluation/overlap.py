@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dloss_hf.evaluation.progress import progress_if_slow
 from dloss_hf.evaluation.statistics import with_row_count
 from dloss_hf.files.errors import import_extra
+from dloss_hf.files.progress import progress_if_slow
 
 Pair = tuple[str, str]  # (reference, prediction)
 

@@ -5,8 +5,8 @@ from typing import Any, TypeVar
 
 from accelerate.utils import broadcast_object_list, gather_object
 
-from dloss_hf.evaluation.progress import progress_if_slow
 from dloss_hf.files.errors import DlossError
+from dloss_hf.files.progress import progress_if_slow
 
 Result = TypeVar("Result")
 

@@ -29,12 +29,22 @@ def cell_text(value: Any) -> str:
     return str(value)
 
 
+def shown_cell(cell: str) -> str:
+    """A cell for a message. A wrongly chosen column may hold reports, which stay out of messages."""
+    is_prose = len(cell.split()) > 3 or (" " in cell and cell.endswith("."))
+    return "(text)" if is_prose else repr(cell[:80])
+
+
+def typed_list(cell: str) -> list[Any]:
+    """A list as JSON or pandas, with its single quotes, writes it. Raises ValueError for anything else."""
+    return list(json.loads(cell if '"' in cell else cell.replace("'", '"')))
+
+
 def listed_paths(cell: str) -> list[Any]:
     """The paths of a cell that holds a JSON or Python list, or has separators between them."""
     if not cell.lstrip().startswith("["):
         return re.split("[;|\n]" if re.search("[;|\n]", cell) else ",", cell)
     try:
-        # pandas writes a list with single quotes.
-        return list(json.loads(cell if '"' in cell else cell.replace("'", '"')))
+        return typed_list(cell)
     except ValueError:
         return [cell]

@@ -1,11 +1,23 @@
-"""The usual names of columns, and ids that must be unique."""
+"""The usual names of columns and splits, and ids that must be unique."""
 
 from dloss_hf.files.errors import DlossError
+from dloss_hf.files.table_cells import shown_cell
 from dloss_hf.files.tables import Row
 
 ID_COLUMNS = ("id", "uid", "sample id", "study id", "study", "VolumeName", "report id", "accession number")
+# One study may have several scans, so a scan's own id comes before the study's. Every command tries them in
+# this order, so that `train` finds its rows in what `prepare` or `embed` made of the same table.
+SCAN_ID_COLUMNS = (*ID_COLUMNS[:2], "dicom id", "image id", *ID_COLUMNS[2:])
+IMAGE_COLUMNS = ("image", "images", "image path")
+SCAN_COLUMNS = (*IMAGE_COLUMNS, "volume", "features")
+MASK_COLUMNS = ("mask", "masks")
 TEXT_COLUMNS = ("text", "findings", "Findings_EN", "report", "report text")
 PATIENT_COLUMNS = ("patient", "patient id", "subject id")
+SPLIT_SPELLINGS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("validation", "validate", "valid", "val", "dev"), "validation"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
 
 
 class UniqueIds:
@@ -22,10 +34,8 @@ class UniqueIds:
                 f"{row.where}: the id in column {self._column!r} is empty. Give every row an id."
             )
         if value in self._first_seen:
-            # A wrongly chosen column may hold reports, which stay out of messages.
-            shown = f" {value!r}" if value.count(" ") < 3 else ""
             raise DlossError(
-                f"{row.where}: duplicate id{shown} in column {self._column!r}, first used at "
+                f"{row.where}: duplicate id {shown_cell(value)} in column {self._column!r}, first used at "
                 f"{self._first_seen[value]}. Ids must be unique."
             )
         self._first_seen[value] = row.where

@@ -12,12 +12,13 @@ from PIL import Image
 from dloss_hf.files.errors import DlossError
 from dloss_hf.imaging.crops import Crop, scan_crops
 from dloss_hf.imaging.feature_files import FEATURE_SUFFIXES, as_vectors, read_feature_file
-from dloss_hf.imaging.function_encoder import FunctionEncoder, is_trusted, remember_as_trusted
+from dloss_hf.imaging.function_encoder import FunctionEncoder
 from dloss_hf.imaging.hub_encoder import BATCH_SIZE, HubEncoder
 from dloss_hf.imaging.images import load_image
 from dloss_hf.imaging.packaged_encoders import PackagedEncoder
 from dloss_hf.imaging.scans import Scan
 from dloss_hf.imaging.settings import PACKAGED_ENCODERS, PRECOMPUTED, EmbedSettings
+from dloss_hf.imaging.trusted_encoders import is_trusted, remember_as_trusted
 from dloss_hf.imaging.volumes import is_volume
 
 Features = dict[str, np.ndarray]  # organ ("" for a whole image or scan) to [vectors, width]

@@ -1,6 +1,5 @@
-"""The user's own `module:function` as an encoder, and when it is safe to run one that a saved model names."""
+"""The user's own `module:function` as an encoder."""
 
-import hashlib
 import inspect
 import os
 import runpy
@@ -9,18 +8,13 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from importlib import import_module
-from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
-import huggingface_hub.constants
 import torch
 from PIL import Image
 
 from dloss_hf.files.errors import DlossError
 from dloss_hf.imaging.crops import Crop
-
-PHANTOM_ENCODER = "dloss_hf.workflows.phantom:encode"
 
 
 class FunctionEncoder:
@@ -45,7 +39,7 @@ class FunctionEncoder:
     def _call(self, view: Any, **known: Any) -> Any:
         wanted = {name: known[name] for name in known if name in self._parameters}
         try:
-            with _neighbours_importable(self._name):
+            with neighbours_importable(self._name):
                 return self._function(view, **wanted)
         except Exception as error:
             # The first frame is this one, and the second is the user's own.
@@ -56,36 +50,10 @@ class FunctionEncoder:
             ) from error
 
 
-def remember_as_trusted(name: str) -> None:
-    """Notes that this user chose the function, so that models trained with it may run it unasked."""
-    with suppress(OSError):
-        if not is_trusted(name):
-            note = _note(name)
-            note.parent.mkdir(parents=True, exist_ok=True)
-            note.write_text(name, encoding="utf-8")
-
-
-def is_trusted(name: str) -> bool:
-    """Runs none of the function's code."""
-    return name == PHANTOM_ENCODER or _note(name).is_file()
-
-
-def _note(name: str) -> Path:
-    module = name.rpartition(":")[0]
-    place = module
-    if not module.endswith(".py"):
-        # The place counts too: a downloaded folder may hold a module with a trusted one's name.
-        with _neighbours_importable(name), suppress(ImportError, ValueError):
-            spec = find_spec(module.partition(".")[0])
-            place = str(spec and (spec.origin or list(spec.submodule_search_locations or ())))
-    digest = hashlib.sha256(f"{name}\n{place}".encode()).hexdigest()[:32]
-    return Path(huggingface_hub.constants.HF_HOME, "dloss_hf", "trusted_encoders", digest)
-
-
 def _imported(name: str) -> Callable[..., Any]:
     module, _, attribute = name.rpartition(":")
     try:
-        with _neighbours_importable(name):
+        with neighbours_importable(name):
             if module.endswith(".py"):
                 function = runpy.run_path(module).get(attribute)
             else:
@@ -101,7 +69,7 @@ def _imported(name: str) -> Callable[..., Any]:
 
 
 @contextmanager
-def _neighbours_importable(name: str) -> Iterator[None]:
+def neighbours_importable(name: str) -> Iterator[None]:
     """Adds the folder of the encoder's file, or else the working folder, to the end of the import path."""
     module = name.rpartition(":")[0]
     folder = os.path.dirname(module) if module.endswith(".py") else os.getcwd()

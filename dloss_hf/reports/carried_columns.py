@@ -9,11 +9,11 @@ from typing import Any
 
 from dloss_hf.files.errors import DlossError
 from dloss_hf.files.table_cells import cell_text, fold_name, listed_paths
-from dloss_hf.files.table_columns import PATIENT_COLUMNS
+from dloss_hf.files.table_columns import IMAGE_COLUMNS, MASK_COLUMNS, PATIENT_COLUMNS
 from dloss_hf.files.tables import Row, Table
 
 ROW_KEYS = ("id", "organ", "text", "abnormal", "supported", "absent", "uncertain")
-_SCAN_KEYS = {"image": ("image", "images", "image path"), "volume": ("volume",), "features": ("features",)}
+_SCAN_KEYS = {"image": IMAGE_COLUMNS, "volume": ("volume",), "features": ("features",)}
 _PLACEHOLDER = re.compile(r"\{([^{}]+)\}")
 _CT_RATE_PATIENT = re.compile(r"((?:train|valid)_\d+)_[a-z]+_\d+\.nii(?:\.gz)?")
 _MIMIC_PATIENT = re.compile(r".*[/\\]p(\d{8})[/\\]s\d{8}\.txt")
@@ -48,7 +48,7 @@ class CarriedColumns:
         scans = {key: name for key, name in (("image", wanted.image), ("volume", wanted.volume)) if name}
         usual = {key: name for key, names in _SCAN_KEYS.items() if (name := table.find(*names))}
         self._paths = scans or usual
-        if mask := wanted.mask or table.find("mask", "masks"):
+        if mask := wanted.mask or table.find(*MASK_COLUMNS):
             self._paths["mask"] = mask
         for key, name in self._paths.items():
             for quoted in _PLACEHOLDER.findall(name):

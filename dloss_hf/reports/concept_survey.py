@@ -7,11 +7,12 @@ from pathlib import Path
 from dloss_hf.concepts.vocabulary import BUNDLED, ConceptVocabulary
 from dloss_hf.files.errors import DlossError
 from dloss_hf.files.progress import with_progress
+from dloss_hf.files.table_columns import SPLIT_SPELLINGS
 from dloss_hf.files.versioned import write_versioned
 from dloss_hf.reports.corpus import Corpus
 from dloss_hf.reports.mining import Proposals
 
-_HELD_OUT = ("test", "testing", "validation", "validate", "valid", "val", "dev")
+_HELD_OUT = {spelling for spelling, split in SPLIT_SPELLINGS.items() if split != "train"}
 
 
 class Texts:

@@ -9,8 +9,9 @@ from typing import Any
 
 from dloss_hf.concepts.vocabulary import ConceptVocabulary, as_vocabulary
 from dloss_hf.files.errors import DlossError
+from dloss_hf.files.outputs import check_output_file
 from dloss_hf.files.progress import with_progress
-from dloss_hf.files.table_columns import ID_COLUMNS, UniqueIds
+from dloss_hf.files.table_columns import SCAN_ID_COLUMNS, UniqueIds
 from dloss_hf.files.tables import write_jsonl
 from dloss_hf.reports.carried_columns import Carried, CarriedColumns
 from dloss_hf.reports.corpus import Corpus, Report
@@ -21,8 +22,6 @@ from dloss_hf.reports.organ_rows import OrganRow, split_report
 NO_TEXT = "no text"
 NO_ORGAN = "the findings describe no organ of the vocabulary"
 _EXAMPLES_OF_A_CAUSE = 3
-# A study with several images repeats its id, so the image's own id comes first.
-_USUAL_IDS = (*ID_COLUMNS[:2], "dicom id", "image id", *ID_COLUMNS[2:])
 
 Outcome = tuple[Report, list[OrganRow] | NoAnswer]
 
@@ -71,10 +70,10 @@ def prepare_reports(
 ) -> Summary:
     """Write `out` whole or not at all. Rules split the reports, or else the language model `llm`."""
     out, carried = Path(out), carried or Carried()
-    check_output(out, path, ".jsonl")
+    check_output_file(out, [path], ".jsonl")
     vocabulary = as_vocabulary(concepts)
     corpus = Corpus(path, text_columns, [*([id_column] if id_column else []), *carried.columns])
-    id_column = corpus.table.column(id_column) if id_column else corpus.table.find(*_USUAL_IDS)
+    id_column = corpus.table.column(id_column) if id_column else corpus.table.find(*SCAN_ID_COLUMNS)
     columns = CarriedColumns(corpus.table, carried, out)
     summary = Summary(reports=_check_rows(corpus, id_column, columns))
     if not llm and (warning := corpus.language_warning(vocabulary)):
@@ -102,15 +101,6 @@ def prepare_reports(
     else:
         write_jsonl(out, rows((report, split_report(report.text, vocabulary)) for report in corpus))
     return summary
-
-
-def check_output(out: Path, source: str | Path, suffix: str) -> None:
-    if out.is_dir():
-        raise DlossError(f"{out} is a folder. Give the name of a {suffix} file to write.")
-    if out.suffix.lower() != suffix:
-        raise DlossError(f"{out} must end in {suffix}, the format in which it is written.")
-    if out.exists() and Path(source).exists() and out.samefile(source):
-        raise DlossError(f"{out} is an input too. Write to another file.")
 
 
 def _check_rows(corpus: Corpus, id_column: str | None, columns: CarriedColumns) -> int:

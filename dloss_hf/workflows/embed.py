@@ -19,7 +19,7 @@ from filelock import FileLock
 
 from dloss_hf.files.errors import DlossError
 from dloss_hf.files.progress import with_progress
-from dloss_hf.files.table_cells import fold_name
+from dloss_hf.files.table_cells import fold_name, shown_cell
 from dloss_hf.imaging.embedder import Embedder
 from dloss_hf.imaging.masks import ORGAN_CLASSES
 from dloss_hf.imaging.scans import Scan
@@ -115,7 +115,7 @@ def _distinct(scans: Iterable[Scan], settings: EmbedSettings) -> list[Scan]:
         earlier = first.setdefault((scan.id, fold_name(scan.organ)), scan)
         if (earlier.paths, earlier.mask) != (scan.paths, scan.mask):
             raise DlossError(
-                f"{_place(scan)}: the id {scan.id[:40]!r} already stands for other files at "
+                f"{_place(scan)}: the id {shown_cell(scan.id)} already stands for other files at "
                 f"{_place(earlier)}. Give each scan an id of its own, or name such a column with --id-column."
             )
     distinct = list(first.values())

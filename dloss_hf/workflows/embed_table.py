@@ -3,14 +3,10 @@
 from pathlib import Path
 
 from dloss_hf.files.errors import DlossError
-from dloss_hf.files.table_columns import ID_COLUMNS
+from dloss_hf.files.table_columns import MASK_COLUMNS, SCAN_COLUMNS, SCAN_ID_COLUMNS
 from dloss_hf.files.tables import open_table
 from dloss_hf.imaging.scans import Scan
 from dloss_hf.workflows.scan_cells import scan_paths
-
-# In the order that `train` tries them, so that it finds its rows in a store made from the same table.
-_ID_NAMES = (*ID_COLUMNS[:2], "dicom id", "image id", *ID_COLUMNS[2:])
-_SCAN_NAMES = ("image", "images", "image path", "volume", "features")
 
 
 def read_scans(
@@ -22,12 +18,12 @@ def read_scans(
     precomputed: bool = False,
 ) -> tuple[list[Scan], int]:
     """The table's scans, and the number of rows that name no file."""
-    scan_names = ("features", *_SCAN_NAMES) if precomputed else _SCAN_NAMES
+    scan_names = ("features", *SCAN_COLUMNS) if precomputed else SCAN_COLUMNS
     required = [name for name in (id_column, image_column, mask_column) if name]
     table = open_table(path, required=required, usual=scan_names)
     columns = []
     for given, usual, flag in (
-        (id_column, _ID_NAMES, "--id-column"),
+        (id_column, SCAN_ID_COLUMNS, "--id-column"),
         (image_column, scan_names, "--image-column"),
     ):
         try:
@@ -35,7 +31,7 @@ def read_scans(
         except DlossError as error:
             raise DlossError(f"{error} Name the one to use with {flag}.") from None
     ids, files = columns
-    masks = table.find(mask_column) if mask_column else table.find("mask", "masks")
+    masks = table.find(mask_column) if mask_column else table.find(*MASK_COLUMNS)
     organs = table.find("organ")
     scans, without_file = [], 0
     for row in table:

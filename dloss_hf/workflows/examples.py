@@ -13,7 +13,6 @@ An example is a plain dict, as Trainer's datasets hold:
     files_organ           the table's own organ cell, which ready features may be filed under
 """
 
-import json
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -23,7 +22,14 @@ from pathlib import Path
 from typing import Any
 
 from dloss_hf.files.errors import DlossError
-from dloss_hf.files.table_columns import ID_COLUMNS, PATIENT_COLUMNS, TEXT_COLUMNS
+from dloss_hf.files.table_cells import shown_cell, typed_list
+from dloss_hf.files.table_columns import (
+    MASK_COLUMNS,
+    PATIENT_COLUMNS,
+    SCAN_COLUMNS,
+    SCAN_ID_COLUMNS,
+    TEXT_COLUMNS,
+)
 from dloss_hf.files.tables import Row, Table, open_table
 from dloss_hf.imaging.feature_files import FEATURE_SUFFIXES
 from dloss_hf.models.prompts import PromptTemplate
@@ -34,11 +40,10 @@ from dloss_hf.workflows.splits import read_split
 Example = dict[str, Any]
 
 _USUAL_NAMES = {
-    # One study may have several images, so an image's own id comes before the study's.
-    "id_column": (*ID_COLUMNS[:2], "dicom id", "image id", *ID_COLUMNS[2:]),
+    "id_column": SCAN_ID_COLUMNS,
     "text_column": (*TEXT_COLUMNS, "reference"),
-    "image_column": ("image", "images", "image path", "volume", "features"),
-    "mask_column": ("mask", "masks"),
+    "image_column": SCAN_COLUMNS,
+    "mask_column": MASK_COLUMNS,
     "split_column": ("split",),
     "patient_column": PATIENT_COLUMNS,
 }
@@ -186,7 +191,7 @@ def _concept_names(row: Row, column: str) -> list[str]:
     value = row.values[column]
     if isinstance(value, str) and value.lstrip().startswith("["):
         try:
-            value = json.loads(value if '"' in value else value.replace("'", '"'))
+            value = typed_list(value)
         except ValueError as error:
             raise DlossError(f"{row.where}: {column!r} is not a list of concept names: {error}.") from error
     names = value if isinstance(value, list) else row.text(column).replace(",", ";").split(";")
@@ -199,7 +204,9 @@ def _weight(cell: str, where: str) -> float:
             return float(cell)
     except ValueError:
         pass
-    raise DlossError(f"{where}: sample_weight must be a number from 0 up, such as 1.5, not {cell[:20]!r}.")
+    raise DlossError(
+        f"{where}: sample_weight must be a number from 0 up, such as 1.5, not {shown_cell(cell)}."
+    )
 
 
 def _number_repeated_ids(examples: Sequence[Example]) -> None:

@@ -12,6 +12,7 @@ import torch
 
 from dloss_hf.concepts.vocabulary import ConceptVocabulary
 from dloss_hf.files.hub import fetch_file
+from dloss_hf.files.outputs import check_output_file
 from dloss_hf.files.progress import with_progress
 from dloss_hf.files.tables import write_jsonl
 from dloss_hf.imaging.settings import PRECOMPUTED
@@ -23,7 +24,6 @@ from dloss_hf.workflows import feature_runs, image_runs
 from dloss_hf.workflows.examples import Example, ExampleReader, describe_skipped, fill_prompts
 from dloss_hf.workflows.options import Columns, require
 from dloss_hf.workflows.organ_examples import ask_for_each_organ, assemble_report
-from dloss_hf.workflows.output_folder import check_is_no_input
 from dloss_hf.workflows.saved_run import RUN_FILE, SavedRun
 from dloss_hf.workflows.splits import TEST, read_split
 from dloss_hf.workflows.training_data import check_prompts
@@ -62,7 +62,10 @@ def generate(
     tables = [data] if isinstance(data, str | Path) else list(data)
     saved = _saved_run(str(model))
     outputs = [Path(out), assembled_path(out)] if saved.organs else [Path(out)]
-    _check_outputs(outputs, [*tables, *Path(model).glob("*.json"), *Path(model).glob("*.safetensors")])
+    inputs = [*tables, *Path(model).glob("*.json"), *Path(model).glob("*.safetensors")]
+    for path in outputs:
+        check_output_file(path, inputs, ".jsonl", ".json")
+        path.parent.mkdir(parents=True, exist_ok=True)  # Now, and not after the last report is written.
     prompt = PromptTemplate(saved.prompt)
     reader = _reader(saved, prompt, options)
     rows, chosen = _choose(reader.read(tables), options)
@@ -157,15 +160,6 @@ def _saved_run(model: str) -> SavedRun:
                 f"{model} has no {name}. Give the output folder of dloss-hf train, or a checkpoint in it.",
             )
     return SavedRun.load(fetch_file(model, RUN_FILE))
-
-
-def _check_outputs(outputs: Sequence[Path], inputs: Sequence[str | Path]) -> None:
-    """Finds now what would otherwise fail after the last report is written."""
-    for path in outputs:
-        check_is_no_input(path, inputs)
-        require(path.suffix.lower() in (".jsonl", ".json"), f"{path}: --out is JSON lines. End it in .jsonl.")
-        require(not path.is_dir(), f"{path} is a folder. Give the name of a file to write.")
-        path.parent.mkdir(parents=True, exist_ok=True)
 
 
 def _choose(rows: list[Example], options: GenerateOptions) -> tuple[list[Example], str]:

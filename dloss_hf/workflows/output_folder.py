@@ -1,25 +1,16 @@
 """The folder that a run writes to: never one of its inputs, and never an earlier run unless asked."""
 
-import os
 import re
 import shutil
-from collections.abc import Iterable
 from pathlib import Path
 
 from dloss_hf.files.errors import DlossError
+from dloss_hf.files.outputs import check_is_no_input as check_is_no_input
 
 _RUN_FILES = re.compile(
     r"checkpoint-\d+|dloss_run\.json|trainer_state\.json|adapter_config\.json"
     r"|(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
 )
-
-
-def check_is_no_input(output: str | Path, inputs: Iterable[str | Path | None]) -> None:
-    if not os.path.exists(output):
-        return
-    for path in inputs:
-        if path and os.path.exists(path) and os.path.samefile(output, path):
-            raise DlossError(f"{output} is one of this command's inputs. Write to another place.")
 
 
 def check_output_folder(folder: Path, *, may_hold_a_run: bool) -> None:

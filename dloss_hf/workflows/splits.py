@@ -5,22 +5,18 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from dloss_hf.files.errors import DlossError
+from dloss_hf.files.table_cells import shown_cell
+from dloss_hf.files.table_columns import SPLIT_SPELLINGS
 
 TRAIN, VALIDATION, TEST = "train", "validation", "test"
-
-_SPELLINGS = {
-    **dict.fromkeys(("train", "training"), TRAIN),
-    **dict.fromkeys(("validation", "validate", "valid", "val", "dev"), VALIDATION),
-    **dict.fromkeys(("test", "testing"), TEST),
-}
 
 
 def read_split(cell: str, where: str) -> str:
     try:
-        return _SPELLINGS[cell.strip().casefold()]
+        return SPLIT_SPELLINGS[cell.strip().casefold()]
     except KeyError:
         raise DlossError(
-            f"{where}: the split {cell[:40]!r} is not known. Use one of: {', '.join(_SPELLINGS)}."
+            f"{where}: the split {shown_cell(cell)} is not known. Use one of: {', '.join(SPLIT_SPELLINGS)}."
         ) from None
 
 

@@ -114,7 +114,7 @@ def test_mining_finds_concepts_that_were_taken_out_of_a_vocabulary(tmp_path, pub
         (("show", "--organ", "livver"), "nearest valid name is 'liver'"),
         (("show", "--splits"), "needs --tokenizer"),
         (("mine", "--out", "more.json"), "Give the reports"),
-        (("mine", "r.csv", "--out", "more.txt"), "must end in .json"),
+        (("mine", "r.csv", "--out", "more.txt"), "End it in .json"),
         (("mine", "r.csv", "--out", "more.json", "--top", "0"), "1 or more"),
     ],
 )

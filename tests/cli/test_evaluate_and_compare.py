@@ -46,7 +46,7 @@ def test_compare_prints_the_verdict_and_writes_the_page(files, tmp_path, capsys)
 
 def test_the_page_never_replaces_an_input(files, capsys):
     assert main(["compare", "--baseline", files[0], "--candidate", files[2], "--out", files[2]]) == 1
-    assert "one of the inputs" in capsys.readouterr().err
+    assert "one of this command's inputs" in capsys.readouterr().err
 
 
 def test_a_missing_file_is_one_line(tmp_path, capsys):

@@ -112,7 +112,7 @@ def test_paths_still_lead_to_their_files_and_other_columns_are_kept(tmp_path, ou
         ["Hepatic cyst.", "scans\\a.png; scans/b.png", "007", "north"],
         ["Renal cyst.", tmp_path / "c.png", "008", "south"],
     )
-    assert prepare(table, out, "--keep", "SITE") == 0
+    assert prepare(table, out, "--keep-columns", "SITE") == 0
     assert read_rows(out, "id", "image", "patient", "site") == [
         ("1", ["../in/scans/a.png", "../in/scans/b.png"], "007", "north"),
         ("2", str(tmp_path / "c.png"), "008", "south"),
@@ -130,10 +130,14 @@ def test_reports_in_another_language_draw_a_warning(tmp_path, out, capsys):
         ([["7", REPORT], ["7", REPORT]], (), "row 3: duplicate id '7' in column 'id', first used at"),
         ([["7", REPORT], ["", REPORT]], (), "row 3: the id in column 'id' is empty"),
         ([["7", REPORT]], ("--text-column", "body"), "no column 'body'. Its columns are: 'id', 'text'"),
-        ([["7", REPORT], ["8", REPORT]], ("--id-column", "text"), "row 3: duplicate id in column 'text'"),
+        (
+            [["7", REPORT], ["8", REPORT]],
+            ("--id-column", "text"),
+            "row 3: duplicate id (text) in column 'text'",
+        ),
         ([["7", REPORT], ["8", "a " * 100_001]], (), "row 3: The report has 200,001 characters"),
         ([["7", REPORT]], ("--image-column", "{scan}.png"), "no column 'scan'"),
-        ([["7", REPORT]], ("--keep", "text"), "cannot be kept"),
+        ([["7", REPORT]], ("--keep-columns", "text"), "cannot be kept"),
         ([["7", REPORT]], ("--concepts", "abdomen-ct"), "abdominal-ct"),
         ([["7", "Not given."]], (), "gave no organ row"),
         ([], (), "it has no rows"),
@@ -154,7 +158,7 @@ def test_the_input_is_never_the_output(tmp_path, capsys):
     table.write_text(content := json.dumps({"text": REPORT}))
     assert prepare(table, table) == 1
     assert prepare(table, tmp_path / "rows.csv") == 1
-    assert "must end in .jsonl" in capsys.readouterr().err
+    assert "End it in .jsonl" in capsys.readouterr().err
     assert table.read_text() == content
 
 

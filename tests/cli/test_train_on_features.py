@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import LlamaConfig, LlamaForCausalLM
 
 from dloss_hf.cli.main import main
 from dloss_hf.files.tables import write_jsonl
@@ -18,7 +17,7 @@ from dloss_hf.imaging.store import FeatureStore
 from dloss_hf.workflows.phantom import write_phantoms
 from dloss_hf.workflows.presets import PRESET_NAMES
 from tests.loopback_hub import loopback_hub
-from tests.models import tiny_families
+from tests.training import families
 from tests.workflows import tiny_runs
 from tests.workflows.tiny_runs import (
     ABNORMAL,
@@ -145,9 +144,8 @@ def test_an_organ_outside_its_scan_is_counted_and_gets_no_text(tmp_path, capsys)
 
 @pytest.mark.parametrize("preset", PRESET_NAMES)
 def test_a_preset_trains_lora_on_a_file_of_features_for_each_organ(preset, tmp_path):
-    tokenizer = tiny_families.tokenizer()
-    LlamaForCausalLM(LlamaConfig(**tiny_families.TEXT)).save_pretrained(tmp_path / "decoder")
-    tokenizer.save_pretrained(tmp_path / "decoder")
+    families.build("llama").save_pretrained(tmp_path / "decoder")
+    families.tokenizer().save_pretrained(tmp_path / "decoder")
     rows = []
     for organ, text in (("liver", "The liver has a cyst."), ("spleen", "The spleen is normal.")):
         np.save(tmp_path / f"{organ}.npy", np.random.default_rng(len(organ)).normal(size=(3, 8)))

@@ -1,5 +1,6 @@
 import pytest
 import torch
+import transformers as hf
 from PIL import Image
 
 from dloss_hf import DlossError
@@ -8,9 +9,11 @@ from dloss_hf.models.image_collator import ImageCollator
 from dloss_hf.models.loading import load_processor, load_vision_language_model
 from dloss_hf.models.prompts import PromptTemplate
 from dloss_hf.models.tiny import save_tiny_model
-from tests.models import tiny_families
+from dloss_hf.models.tiny_tokenizer import train_tokenizer
+from tests.training import families
 
-SHORT, LONG = tiny_families.TEXTS[:2]
+SHORT, LONG = "The lungs are clear.", "There is a small pleural effusion."
+TEXTS = [SHORT, LONG, "Describe the image."]
 
 
 @pytest.fixture
@@ -30,8 +33,18 @@ def examples(tmp_path):
 @pytest.fixture(scope="module")
 def llava(tmp_path_factory):
     folder = tmp_path_factory.mktemp("llava")
-    save_tiny_model(folder, tiny_families.TEXTS, image_size=24, seed=0)
+    save_tiny_model(folder, TEXTS, image_size=24, seed=0)
     return load_vision_language_model(folder, dtype=torch.float32), load_processor(folder, tile_images=False)
+
+
+def processor_without_a_template(family):
+    text, size = train_tokenizer(TEXTS), {"height": 16, "width": 16}
+    text.bos_token = "<user>"
+    if family == "blip2":
+        return hf.Blip2Processor(hf.BlipImageProcessorPil(size=size), text, num_query_tokens=3)
+    images = hf.SiglipImageProcessorPil(size=size)
+    images.image_seq_length = 4
+    return hf.PaliGemmaProcessor(images, text)
 
 
 def collator_of(processor, max_report_tokens=64):
@@ -59,13 +72,13 @@ def test_smolvlm_is_untiled_and_labelled_on_the_report_alone(examples):
 
 @pytest.mark.parametrize(("family", "lead"), [("paligemma", ""), ("blip2", " ")])
 def test_a_model_without_a_chat_template_trains_and_generates(family, lead, examples):
-    collator, model = collator_of(tiny_families.processor(family)), tiny_families.model(family)
+    collator = collator_of(processor_without_a_template(family))
+    model = families.build(family, vocab_size=len(collator.tokenizer))
     batch = collator(examples)
     assert labelled_texts(collator, batch) == [f"{lead}{text}<end>" for text in (SHORT, LONG)]
     assert model(**batch).loss.isfinite()
     reports = list(generate_reports(model, collator, examples, Decoding(max_new_tokens=3)))
-    assert len(reports) == 2
-    assert not any("Describe" in report for report in reports)
+    assert not any(row["prompt"] in report for row, report in zip(examples, reports, strict=True))
 
 
 def test_a_report_that_is_cut_is_not_taught_to_end_there(llava, examples):

@@ -4,7 +4,7 @@ from peft import PeftModel
 
 from dloss_hf import DlossError
 from dloss_hf.models.lora import add_lora
-from tests.models import tiny_families
+from tests.training import families
 
 LORA = {"rank": 2, "alpha": 4, "dropout": 0.0}
 PROJECTORS = {
@@ -20,7 +20,7 @@ PROJECTORS = {
 
 @pytest.mark.parametrize("family", PROJECTORS)
 def test_the_decoder_gets_lora_and_the_projector_is_saved_for_plain_peft(family, tmp_path):
-    model = add_lora(tiny_families.model(family), **LORA)
+    model = add_lora(families.build(family), **LORA)
     trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
     lora = [name for name in trained if "lora_" in name]
     assert len(lora) == (12 if family == "blip2" else 14)
@@ -31,17 +31,17 @@ def test_the_decoder_gets_lora_and_the_projector_is_saved_for_plain_peft(family,
     for weight in trained.values():
         torch.nn.init.normal_(weight)
     model.save_pretrained(tmp_path)
-    loaded = dict(PeftModel.from_pretrained(tiny_families.model(family), tmp_path).named_parameters())
+    loaded = dict(PeftModel.from_pretrained(families.build(family), tmp_path).named_parameters())
     assert all(torch.equal(loaded[name], weight) for name, weight in trained.items())
 
 
 def test_named_targets_stay_out_of_the_vision_tower():
-    model = add_lora(tiny_families.model("llava"), **LORA, targets=["q_proj"])
+    model = add_lora(families.build("llava"), **LORA, targets=["q_proj"])
     assert model.targeted_module_names == ["model.language_model.layers.0.self_attn.q_proj"]
 
 
 def test_trained_weights_are_float32_beside_a_half_precision_base():
-    model = add_lora(tiny_families.model("llava").to(torch.bfloat16), **LORA)
+    model = add_lora(families.build("llava").to(torch.bfloat16), **LORA)
     assert {(p.requires_grad, p.dtype) for p in model.parameters()} == {
         (True, torch.float32),
         (False, torch.bfloat16),
@@ -58,4 +58,4 @@ def test_trained_weights_are_float32_beside_a_half_precision_base():
 )
 def test_what_cannot_be_found_is_refused(family, settings, message):
     with pytest.raises(DlossError, match=message):
-        add_lora(tiny_families.model(family), **LORA, **settings)
+        add_lora(families.build(family), **LORA, **settings)

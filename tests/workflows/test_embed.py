@@ -102,12 +102,12 @@ def test_organs_get_rows_and_absent_ones_are_counted(tmp_path, capsys):
         store.features("a", "prostate")
 
 
-def test_a_column_of_masks_under_another_name_is_not_missed_in_silence(tmp_path):
+def test_a_column_of_masks_under_another_name_is_not_missed_in_silence(tmp_path, capsys):
     volumes(tmp_path, {"a": RAS, "b": RAS})
     table, encoder = tmp_path / "t.csv", "dloss_hf.workflows.phantom:encode"
     table.write_text(table.read_text().replace("volume,mask", "volume,seg"))
-    with pytest.warns(UserWarning, match="--mask-column"):
-        assert embed(encoder) == 0
+    assert embed(encoder) == 0
+    assert "Name a column of masks with --mask-column" in capsys.readouterr().err
     assert list(rows()) == [("a", ""), ("b", "")]
     assert embed(encoder, "--mask-column", "seg", "--replace-changed") == 0
     assert len(rows()) == 4
@@ -156,7 +156,7 @@ def test_one_bad_scan_does_not_lose_the_others(tmp_path, capsys):
     assert all(part in message for part in ("t.csv, row 3", "b-scan.nii.gz", "row 4", "c-mask.nii.gz"))
     assert {id for id, _ in rows()} == {"a", "d"}
     (tmp_path / "b-scan.nii.gz").write_bytes(whole)
-    assert embed("mine:total", "--skip-bad") == 0
+    assert embed("mine:total", "--skip-bad-scans") == 0
     assert {id for id, _ in rows()} == {"a", "b", "d"}
 
 
