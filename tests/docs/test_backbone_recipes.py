@@ -1,8 +1,6 @@
 """The manual's recipes for the backbones with no package, around stand-ins for their networks."""
 
-import re
 from dataclasses import fields
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,9 +9,10 @@ from dloss_hf.imaging.embedder import Embedder
 from dloss_hf.imaging.scans import Scan
 from dloss_hf.imaging.settings import EmbedSettings
 from dloss_hf.workflows.presets import load_preset
+from tests.docs.pages import Page
 from tests.imaging.builders import save_volume
 
-MANUAL = Path(__file__).parents[2] / "docs" / "backbones.md"
+RECIPES = {block.heading: block.code for block in Page("docs/backbones.md").blocks("python")}
 # What each network takes, and what it gives back, as its repository's code shows.
 CONTRACTS = {
     "fVLM": ((1, 1, 112, 256, 352), "torch.ones(1, 1232, 768), []"),
@@ -30,10 +29,9 @@ def network():
 """
 
 
-@pytest.mark.parametrize("name", CONTRACTS)
+@pytest.mark.parametrize("name", RECIPES)
 def test_a_recipe_joins_its_preset_to_its_network(tmp_path, name):
-    recipe = re.search(rf"### {name}\n.*?```python\n(.*?)```", MANUAL.read_text(encoding="utf-8"), re.S)[1]
-    (tmp_path / "encoder.py").write_text(recipe + STAND_IN.format(*CONTRACTS[name]))
+    (tmp_path / "encoder.py").write_text(RECIPES[name] + STAND_IN.format(*CONTRACTS[name]))
     preset = load_preset(name)
     given = {**preset.settings, "encoder": f"{tmp_path}/encoder.py:encode"}
     settings = EmbedSettings(
