@@ -18,7 +18,7 @@ from typing import Any
 from filelock import FileLock
 
 from dloss_hf.files.errors import DlossError
-from dloss_hf.files.progress import with_progress
+from dloss_hf.files.progress import progress_if_slow, with_progress
 from dloss_hf.files.table_cells import fold_name, shown_cell
 from dloss_hf.imaging.embedder import Embedder
 from dloss_hf.imaging.masks import ORGAN_CLASSES
@@ -165,7 +165,7 @@ def _plan(
 ) -> tuple[dict[Scan, str], dict[Scan, str], list[Scan]]:
     """The scans to embed with their digests, those that cannot be opened, and stored ones that changed."""
     digests, failures, changed = {}, {}, []
-    for scan in scans:
+    for scan in progress_if_slow(scans, "Checking scans"):
         stored = None if store is None else store.scans.get((scan.id, scan.organ))
         try:
             digest = scan.digest()
@@ -198,7 +198,7 @@ def _embed(
     embedded = 0
     try:
         for count, (scan, features) in enumerate(
-            with_progress(embedder.embed(digests), "embed", len(digests)), 1
+            with_progress(embedder.embed(digests), "Embedding", len(digests)), 1
         ):
             try:
                 if isinstance(features, DlossError):

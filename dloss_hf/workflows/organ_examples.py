@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from dloss_hf.concepts.mention import NORMAL
 from dloss_hf.concepts.vocabulary import ConceptVocabulary
+from dloss_hf.files.progress import progress_if_slow
 from dloss_hf.reports.organ_rows import OrganRow, split_report
 from dloss_hf.workflows.examples import Example, naming_row
 
@@ -17,7 +18,7 @@ def split_into_organs(
 ) -> list[Example]:
     """A row for each organ that a report describes. Rows that have an organ already stay as they are."""
     rows = []
-    for example in examples:
+    for example in progress_if_slow(examples, "Splitting reports"):
         if "organ" in example:
             rows.append(example)
             continue

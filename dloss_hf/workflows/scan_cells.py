@@ -13,6 +13,7 @@ from typing import Any
 from PIL import Image
 
 from dloss_hf.files.errors import DlossError
+from dloss_hf.files.progress import progress_if_slow
 from dloss_hf.files.table_cells import cell_text, listed_paths
 from dloss_hf.files.tables import Row, Table
 
@@ -51,7 +52,7 @@ def check_scans_exist(examples: Iterable[Mapping[str, Any]]) -> None:
 def check_images_open(examples: Iterable[Mapping[str, Any]]) -> None:
     """Reads each image's header, so that a file that is no image stops a run before its first step."""
     first_row = {path: example["where"] for example in examples for path in example["images"]}
-    for path, where in first_row.items():
+    for path, where in progress_if_slow(first_row.items(), "Checking images"):
         try:
             Image.open(path).close()
         except (OSError, Image.DecompressionBombError) as error:
