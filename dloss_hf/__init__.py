@@ -6,9 +6,11 @@ from typing import TYPE_CHECKING, Any
 from dloss_hf._version import __version__
 
 if TYPE_CHECKING:
+    from dloss_hf import samples
     from dloss_hf.concepts.vocabulary import ConceptVocabulary
     from dloss_hf.evaluation.callback import ReportScoresCallback
     from dloss_hf.evaluation.compare import compare_reports
+    from dloss_hf.evaluation.concept_mass import concept_mass
     from dloss_hf.evaluation.evaluate import evaluate_reports
     from dloss_hf.files.errors import DlossError
     from dloss_hf.heads.standalone import diagnostic_loss
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
     from dloss_hf.reports.organ_rows import split_report
     from dloss_hf.targets.collator import DiagnosticDataCollator
     from dloss_hf.targets.label_files import LabelFile
+    from dloss_hf.targets.report_view import show_targets
     from dloss_hf.targets.token_map import ConceptTokenizerMap
     from dloss_hf.training.sft import DiagnosticSFTTrainer
     from dloss_hf.training.trainers import DiagnosticSeq2SeqTrainer, DiagnosticTrainer, DiagnosticTrainerMixin
@@ -45,6 +48,8 @@ _HOMES = {
     "compare_reports": "evaluation.compare",
     "evaluate_reports": "evaluation.evaluate",
     "split_report": "reports.organ_rows",
+    "concept_mass": "evaluation.concept_mass",
+    "show_targets": "targets.report_view",
 }
 
 __all__ = [
@@ -65,13 +70,18 @@ __all__ = [
     "__version__",
     "build_report_model",
     "compare_reports",
+    "concept_mass",
     "diagnostic_loss",
     "evaluate_reports",
+    "samples",
+    "show_targets",
     "split_report",
 ]
 
 
 def __getattr__(name: str) -> Any:
+    if name == "samples":
+        return import_module(f"{__name__}.samples")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

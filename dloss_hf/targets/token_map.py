@@ -7,6 +7,7 @@ from typing import Any
 from dloss_hf.concepts.vocabulary import ConceptVocabulary, as_vocabulary
 from dloss_hf.files.errors import DlossError
 from dloss_hf.targets.distinctive import Concept, distinctive_ids
+from dloss_hf.targets.token_audit import AuditedConcept, TokenAudit
 from dloss_hf.targets.token_text import TokenText, require_tokenizer
 
 
@@ -59,27 +60,32 @@ class ConceptTokenizerMap:
         print(self.audit_text(organ))
 
     def audit_text(self, organ: str | None = None) -> str:
+        return repr(self.show(organ))
+
+    def show(self, organ: str | None = None) -> TokenAudit:
+        """The audit as a table, for the last line of a notebook's cell. The map alone shows every organ."""
         organs = list(self.vocabulary.organs) if organ is None else [self.vocabulary.find_organ(organ)]
-        lines = [f"{self.vocabulary.name}, {self.token_sets} pieces. A [piece] counts towards its concept."]
-        for name in organs:
-            for concept, phrases in self.vocabulary.organs[name].items():
-                ids = self._ids[name, concept]
-                size = f"{len(ids)} ids" if ids else "NO IDS: this tokenizer cannot spell it"
-                lines.append(f"{name}/{concept} ({size})")
-                lines += [f"  {phrase}: {self._split(phrase, ids)}" for phrase in phrases]
-        shared = {
-            token_id: owners
+        concepts = [
+            AuditedConcept(
+                f"{name}/{concept}",
+                len(self._ids[name, concept]),
+                {phrase: self._split(phrase, self._ids[name, concept]) for phrase in phrases},
+            )
+            for name in organs
+            for concept, phrases in self.vocabulary.organs[name].items()
+        ]
+        shared = [
+            f"{token_id} {self.token(token_id)!r}: {', '.join(map('/'.join, owners))}"
             for token_id, owners in self.shared_ids.items()
             if any(owner in organs for owner, _ in owners)
-        }
-        lines.append(f"{len(shared)} shared ids")
-        for token_id, owners in shared.items():
-            lines.append(f"  {token_id} {self.token(token_id)!r}: {', '.join(map('/'.join, owners))}")
-        return "\n".join(lines)
+        ]
+        return TokenAudit(f"{self.vocabulary.name}, {self.token_sets} pieces", concepts, shared)
 
-    def _split(self, phrase: str, chosen: tuple[int, ...]) -> str:
-        pieces = [(token_id, self.token(token_id)) for token_id in self._text.encode(f" {phrase}")]
-        return "|".join(f"[{piece}]" if token_id in chosen else piece for token_id, piece in pieces)
+    def _repr_html_(self) -> str:
+        return self.show()._repr_html_()
+
+    def _split(self, phrase: str, chosen: tuple[int, ...]) -> list[tuple[str, bool]]:
+        return [(self.token(token_id), token_id in chosen) for token_id in self._text.encode(f" {phrase}")]
 
 
 def _every_id(text: TokenText, vocabulary: ConceptVocabulary) -> dict[Concept, set[int]]:

@@ -1,0 +1,15 @@
+"""HTML for a notebook's output area."""
+
+from typing import Any
+
+from jinja2 import Environment, StrictUndefined
+
+
+def notebook_html(template: str, **values: Any) -> str:
+    """`template` with `values` escaped. Its styles must be inline: Jupyter drops a style sheet."""
+    environment = Environment(
+        autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    body = environment.from_string(template).render(values)
+    # Without these classes, Jupyter would typeset any text between two dollar signs.
+    return f'<div class="tex2jax_ignore mathjax_ignore">{body}</div>'
