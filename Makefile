@@ -4,10 +4,16 @@ WITHOUT_TRAINERS := tests/loss tests/targets/test_collator.py tests/targets/test
 	tests/concepts/test_vocabulary.py tests/training/test_recipe.py
 TRAINERS := tests/heads $(filter-out %_trl.py %_recipe.py,$(wildcard tests/training/test_*.py))
 
-.PHONY: demo test test-oldest lint
+.PHONY: demo notebooks refresh-notebooks test test-oldest lint
 
 demo: .venv/.installed
 	$(BIN)/dloss-hf demo --out demo-output
+
+notebooks: .venv/.installed
+	$(BIN)/python -m tests.notebooks.execute $(ONLY)
+
+refresh-notebooks: .venv/.installed
+	$(BIN)/python -m tests.notebooks.execute --refresh $(ONLY)
 
 test: lint
 	$(BIN)/pytest -n 2 -q
@@ -24,7 +30,7 @@ lint: .venv/.installed
 
 .venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q -c constraints.txt -e ".[trl,ct,metrics,llm,dev]"
+	$(BIN)/pip install -q -c constraints.txt -e ".[trl,ct,metrics,llm,notebooks,dev]"
 	touch $@
 
 .venv-%/.installed: pyproject.toml constraints.txt constraints/transformers-%.txt
