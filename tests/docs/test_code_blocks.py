@@ -60,7 +60,7 @@ def code_of(page):
     return sorted([*page.blocks("python"), *new_sides], key=lambda block: block.line)
 
 
-@pytest.mark.filterwarnings("ignore:.*pin_memory")
+@pytest.mark.filterwarnings("ignore:.*pin_memory", "ignore:The clause term never started")
 @each_page(code_of)
 def test_the_code_runs_and_prints_what_is_shown(page, hub, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
