@@ -1,5 +1,6 @@
 """The loss as one function of logits, for hand-written loops."""
 
+import warnings
 from collections.abc import Mapping
 from typing import cast
 
@@ -10,7 +11,7 @@ from dloss_hf.files.errors import DlossError
 from dloss_hf.heads.alignment import aligned_logits, require_logits
 from dloss_hf.heads.dense import dense_scores
 from dloss_hf.loss.config import DiagnosticLossConfig
-from dloss_hf.loss.objective import term_sums, weigh_terms
+from dloss_hf.loss.objective import log_masses, term_means, weigh_terms
 from dloss_hf.loss.scores import find_scored_positions, predicted_labels
 from dloss_hf.loss.target_batch import TargetBatch
 
@@ -23,6 +24,7 @@ def diagnostic_loss(
     *,
     shift: bool = True,
     num_examples: Tensor | float | None = None,
+    num_labels: Tensor | float | None = None,
 ) -> Tensor:
     """The float32 scalar to add to the model's cross-entropy.
 
@@ -33,8 +35,10 @@ def diagnostic_loss(
         config: the config that the collator was given.
         shift: true for a decoder-only model, whose logits at t predict the label at t + 1. False for an
             encoder-decoder.
-        num_examples: what to divide by; by default this batch's reports with a target. Under gradient
-            accumulation, give the sum of `targets["examples"]` over the whole window.
+        num_examples: what the paper's terms are divided by; by default this batch's reports with a target.
+            Under gradient accumulation, give the sum of `targets["examples"]` over the whole step.
+        num_labels: what the other terms are divided by; by default this batch's count of labels. Under
+            gradient accumulation, give what cross-entropy is divided by, Trainer's `num_items_in_batch`.
     """
     config = config or DiagnosticLossConfig()
     if config.abnormal_weight != 1:
@@ -43,12 +47,25 @@ def diagnostic_loss(
             "DiagnosticTrainer, or weight your own cross-entropy by targets['label_weight'] and pass a "
             "config with abnormal_weight=1 here."
         )
+    if (config.lambda_clause or config.lambda_grounding) and (num_examples is None) != (num_labels is None):
+        raise DlossError(
+            "Give both num_examples and num_labels, each summed over the whole step, or neither."
+        )
+    if config.clause_waits:
+        warnings.warn(
+            "diagnostic_loss keeps no state, so its clause term cannot wait until the model reads the image. "
+            "Use DiagnosticTrainer, or set clause_weighting='flat' to start it at once.",
+            stacklevel=2,
+        )
     device = require_logits(logits).device
     batch = cast(TargetBatch, {name: tensor.to(device) for name, tensor in targets.items()})
     labels = predicted_labels(labels.to(device), shift)
     scored = find_scored_positions(labels, batch)
     scores = dense_scores(*aligned_logits(logits, None, labels, scored, shift), scored)
-    examples = batch["examples"].sum() if num_examples is None else torch.as_tensor(num_examples).to(device)
-    return weigh_terms(term_sums(scores, scored, batch, config), config) / torch.where(
-        examples > 0, examples, 1
+    totals = (
+        torch.as_tensor(own if given is None else given).to(device)
+        for given, own in [(num_examples, batch["examples"].sum()), (num_labels, scored.is_label.sum())]
     )
+    divisors = (torch.where(total > 0, total, 1) for total in totals)
+    log_mass = log_masses(scores, scored, batch, config)
+    return weigh_terms(term_means(log_mass, scores, scored, batch, config, *divisors), config)

@@ -32,8 +32,14 @@ class DiagnosticLossConfig:
     lambda_pos: float = _setting(0.001, "Weight of the term that makes stated findings likely somewhere.")
     lambda_neg: float = _setting(0.00025, "Weight of the term that makes other findings likely nowhere.")
     tau: float = _setting(8.0, "Sharpness of the log-sum-exp pooling.")
-    lambda_clause: float = _setting(0.3, "Weight of the tokens from a sentence's start to its finding.")
-    lambda_grounding: float = _setting(0.5, "Weight of naming the findings from the image alone.")
+    lambda_clause: float = _setting(5.0, "Weight of each token from a sentence's start to its finding.")
+    lambda_grounding: float = _setting(5.0, "Weight, in tokens, of naming each finding from the image alone.")
+    clause_weighting: str = _setting(
+        "evidence",
+        "'evidence' weighs a clause by how well the model sees its finding; 'flat' weighs all alike.",
+        "evidence",
+        "flat",
+    )
     response_template: str | None = _setting(
         None, "The text that ends the prompt, where the prompt is in the labels and no chat template applies."
     )
@@ -112,6 +118,10 @@ class DiagnosticLossConfig:
     @property
     def needs_targets(self) -> bool:
         return self.abnormal_weight != 1 or any(getattr(self, name) for name in _LAMBDAS)
+
+    @property
+    def clause_waits(self) -> bool:
+        return self.clause_weighting == "evidence" and bool(self.lambda_clause and self.lambda_grounding)
 
     def to_dict(self) -> dict[str, Any]:
         return {setting.name: getattr(self, setting.name) for setting in fields(self)}

@@ -15,13 +15,38 @@ TERM_NAMES = ("pos", "neg", "clause", "grounding")
 _LOG_ZERO = -1e9
 
 
-def term_sums(
+def log_masses(
     scores: Scores, scored: ScoredPositions, targets: TargetBatch, config: DiagnosticLossConfig
 ) -> Tensor:
-    """[4]: each term of `TERM_NAMES`, summed over the batch's reports, before its lambda."""
+    """[P]: the log of each target's mass at each of its positions."""
+    # One entry for each real member of a pair's set: most sets are far smaller than the widest.
+    ids, floor = targets["ids"].flatten(0, 1).sort(dim=1, descending=True).values, config.mass_floor
+    sizes = (ids >= 0).sum(dim=1)[scored.pair_target]
+    pair = torch.repeat_interleave(sizes, output_size=scored.member_count)
+    place = torch.arange(len(pair), device=pair.device)
+    place += (scored.pair_target * ids.shape[1] - sizes.cumsum(0) + sizes).gather(0, pair)
+    flat = (scored.pair_position * scores.id_logp.shape[1]).gather(0, pair) + ids.flatten().gather(0, place)
+    logp = scores.id_logp.flatten().gather(0, flat).clamp(min=_LOG_ZERO)
+    log_mass = Groups(pair, len(sizes)).logsumexp(logp)
+    return log_mass.clamp(min=math.log(floor) if floor else None, max=math.log1p(-MASS_EPSILON))
+
+
+def term_means(
+    log_mass: Tensor,
+    scores: Scores,
+    scored: ScoredPositions,
+    targets: TargetBatch,
+    config: DiagnosticLossConfig,
+    examples: Tensor,
+    labels: Tensor,
+) -> Tensor:
+    """[4]: each term of `TERM_NAMES` before its lambda. `examples` and `labels` are the step's totals.
+
+    The paper's terms are means over reports. Ours share cross-entropy's divisor, so that their weight
+    against one token of a report depends neither on its length nor on a prompt left in the labels.
+    """
     term = targets["term"].flatten()
     groups = Groups(scored.pair_target, len(term))
-    log_mass = _log_mass(scores.id_logp, scored, targets["ids"], config.mass_floor)
     weight = targets["weight"].flatten() * (groups.counts > 0)
 
     def pooled_sum(kind: Term, pooling: str) -> Tensor:
@@ -30,10 +55,10 @@ def term_sums(
     clause_weight = targets["token_weight"][scored.rows, scored.columns]
     return torch.stack(
         [
-            -pooled_sum(Term.SUPPORTED, config.pos_pooling),
-            pooled_sum(Term.UNSUPPORTED, config.neg_pooling),
-            -torch.where(scored.is_label, clause_weight * scores.label_logp, 0.0).sum(),
-            -pooled_sum(Term.GROUNDING, "mean"),
+            -pooled_sum(Term.SUPPORTED, config.pos_pooling) / examples,
+            pooled_sum(Term.UNSUPPORTED, config.neg_pooling) / examples,
+            -torch.where(scored.is_label, clause_weight * scores.label_logp, 0.0).sum() / labels,
+            -pooled_sum(Term.GROUNDING, "mean") / labels,
         ]
     )
 
@@ -60,12 +85,3 @@ def cross_entropy_sum(
     if label_weight is not None:
         logp = logp * label_weight[scored.rows, scored.columns]
     return -torch.where(scored.is_label, logp, 0.0).sum()
-
-
-def _log_mass(id_logp: Tensor, scored: ScoredPositions, ids: Tensor, floor: float) -> Tensor:
-    """[P]: the log of each target's mass at each of its positions. `id_logp` is [N, K], `ids` [B, M, W]."""
-    members = ids.flatten(0, 1)[scored.pair_target]
-    flat = scored.pair_position[:, None] * id_logp.shape[1] + members.clamp(min=0)
-    logp = id_logp.clamp(min=_LOG_ZERO).flatten().gather(0, flat.flatten()).view_as(flat)
-    log_mass = logp.masked_fill(members < 0, _LOG_ZERO).logsumexp(dim=1)
-    return log_mass.clamp(min=math.log(floor) if floor else None, max=math.log1p(-MASS_EPSILON))

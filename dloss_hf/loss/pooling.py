@@ -28,7 +28,7 @@ class Groups:
 
     def logsumexp(self, values: Tensor) -> Tensor:
         peak = self.max(values.detach())
-        return (self._sum((values - peak[self._index]).exp()) + (self.counts == 0)).log() + peak
+        return (self._sum((values - peak.gather(0, self._index)).exp()) + (self.counts == 0)).log() + peak
 
 
 def _log_one_minus_exp(x: Tensor) -> Tensor:

@@ -22,6 +22,7 @@ class ScoredPositions:
     pair_target: Tensor  # [P]: into the flattened [B * M] targets
     pair_position: Tensor  # [P]: into N
     label_count: int
+    member_count: int  # the sizes of the P pairs' token sets, added up
 
     def to(self, device: torch.device) -> "ScoredPositions":
         return replace(self, **_moved(self, device))
@@ -64,11 +65,12 @@ def find_scored_positions(labels: Tensor, targets: TargetBatch) -> ScoredPositio
             "Pad or cut the labels inside the collator that DiagnosticDataCollator wraps, not after it."
         )
     labelled = labels != IGNORE_INDEX
-    is_grounding = (targets["term"] == Term.GROUNDING)[:, :, None]
+    is_grounding = (targets["term"] >= Term.GROUNDING)[:, :, None]
     positions = positions & (labelled[:, None] | is_grounding)
     scored = labelled | positions.any(dim=1)
 
-    counts = torch.stack([labelled.sum(), scored.sum(), positions.count_nonzero()]).tolist()
+    spans, sizes = positions.count_nonzero(dim=2), (targets["ids"] >= 0).sum(dim=2)
+    counts = torch.stack([labelled.sum(), scored.sum(), spans.sum(), (spans * sizes).sum()]).tolist()
     flat, rank = _true_indices(scored, counts[1])
     pairs, _ = _true_indices(positions, counts[2])
     pair_target = pairs // length
@@ -81,6 +83,7 @@ def find_scored_positions(labels: Tensor, targets: TargetBatch) -> ScoredPositio
         pair_target=pair_target,
         pair_position=rank[pair_target // slots * length + pairs % length].long() - 1,
         label_count=counts[0],
+        member_count=counts[3],
     )
 
 

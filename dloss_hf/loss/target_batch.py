@@ -7,6 +7,8 @@ from torch import Tensor
 
 TARGETS_KEY = "dloss_targets"
 IGNORE_INDEX = -100
+# A report's end token gets this share of its clauses' weight. Without it, reports loop.
+ENDING_SHARE = 0.4
 
 
 class Term(IntEnum):
@@ -14,6 +16,7 @@ class Term(IntEnum):
     SUPPORTED = 1
     UNSUPPORTED = 2
     GROUNDING = 3
+    WATCHED = 4  # a finding that the report does not state, at the grounding position: measured, not trained
 
 
 class TargetBatch(TypedDict):
@@ -26,8 +29,10 @@ class TargetBatch(TypedDict):
     ids: Tensor  # [B, M, W] long: a target's tokens as indices into `table`, padded with -1
     positions: Tensor  # [B, M, T] bool
     term: Tensor  # [B, M] long: a `Term`
-    weight: Tensor  # [B, M]: sample weight * concept weight / the report's total for that term
-    token_weight: Tensor  # [B, T]: the clause term's weight on each label's own -log P
+    finding: Tensor  # [B, M] long: for a finding at the grounding position, its concept's number; else -1
+    clause: Tensor  # [B, M, 3] long: a grounded finding's first and last clause column, and its report's end
+    weight: Tensor  # [B, M]: sample weight * concept weight; in the paper's terms, over the report's total
+    token_weight: Tensor  # [B, T]: the clause term's flat weight on each label's own -log P
     label_weight: Tensor  # [B, T]: each label's weight in cross-entropy
     examples: Tensor  # [B] long: reports with any target
     reports: Tensor  # [B] long: reports with or without one

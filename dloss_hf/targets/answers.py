@@ -28,6 +28,12 @@ class Answer:
     prompt_end: int | None  # the column of the prompt's last token, where the grounding term may use it
     begins_example: bool  # only images come before it: no masked prompt and no marker
 
+    @property
+    def ending(self) -> int | None:
+        """The column of the token after the text. A truncated answer has none."""
+        index = np.searchsorted(self.ends, len(self.text.rstrip())) + 1
+        return int(self.positions[index]) if index < len(self.positions) else None
+
     def covering(self, start: int, end: int) -> np.ndarray:
         """The columns of the tokens that spell `text[start:end]`."""
         first = np.searchsorted(self.ends, start, side="right")

@@ -41,11 +41,16 @@ def distinctive_ids(text: TokenText, vocabulary: ConceptVocabulary) -> dict[Conc
 
     typed = sorted({word for listed in phrases.values() for words in listed for word in words})
     spelled = [(word, spelling) for word in typed for spelling in _spellings(word)]
-    encodings: dict[str, list[list[int]]] = defaultdict(list)
+    encodings: dict[str, dict[str, list[int]]] = defaultdict(dict)
     words_that_start: dict[tuple[int, ...], set[str]] = defaultdict(set)
-    for (word, _), ids in zip(spelled, text.encode_all([spelling for _, spelling in spelled]), strict=True):
+    words_that_go_on: dict[int, set[str]] = defaultdict(set)
+    for (word, spelling), ids in zip(
+        spelled, text.encode_all([spelling for _, spelling in spelled]), strict=True
+    ):
         ids = [token for token in ids if text.piece(token).strip()]
-        encodings[word].append(ids)
+        encodings[word][spelling] = ids
+        for later in ids[1:]:
+            words_that_go_on[later].add(word.lower())
         for length in range(1, len(ids) + 1):
             words_that_start[tuple(ids[:length])].add(word.lower())
     organ_words = {word.lower() for word in typed if vocabulary.organ_spans(word)}
@@ -63,14 +68,19 @@ def distinctive_ids(text: TokenText, vocabulary: ConceptVocabulary) -> dict[Conc
 
     taken_by: dict[int, str] = {}
 
+    def is_vague(token: int, concept: Concept) -> bool:
+        piece = text.piece(token).strip().lower()
+        # "ax" would tell "hemothorax" apart, but is certain at the end of "no pneumothorax".
+        is_inside_another = any(concept not in users[rival] for rival in words_that_go_on[token])
+        return is_inside_another or len(piece) < 2 or piece in _BARE_PREFIXES
+
     def telling_piece(word: str, ids: list[int], concept: Concept) -> int | None:
         def rank(index: int) -> tuple[bool, ...]:
             is_taken = concept not in users[taken_by.get(ids[index], word)]
             is_shared = any(
                 concept not in users[rival] for rival in words_that_start[tuple(ids[: index + 1])]
             )
-            piece = text.piece(ids[index]).strip().lower()
-            return len(piece) < 2 or piece in _BARE_PREFIXES, is_taken, is_shared
+            return is_vague(ids[index], concept), is_taken, is_shared
 
         usable = [
             index
@@ -84,10 +94,13 @@ def distinctive_ids(text: TokenText, vocabulary: ConceptVocabulary) -> dict[Conc
         (place, words, c) for c, listed in phrases.items() for place, words in enumerate(_shortest(listed))
     ]
     chosen: dict[Concept, set[int]] = {concept: set() for concept in phrases}
-    for _, words, concept in sorted(turns, key=lambda turn: turn[0]):
+    for place, words, concept in sorted(turns, key=lambda turn: turn[0]):
         word = telling_word(words, concept)
-        for ids in encodings[word]:
-            if (token := telling_piece(word.lower(), ids, concept)) is not None:
+        for spelling, ids in encodings[word].items():
+            token = telling_piece(word.lower(), ids, concept)
+            # A vague piece is better than none for a concept's main name, but not for a synonym or capitals.
+            is_needed = place == 0 and (word.isupper() or not spelling.isupper())
+            if token is not None and (is_needed or not is_vague(token, concept)):
                 chosen[concept].add(token)
                 taken_by.setdefault(token, word.lower())
     return chosen

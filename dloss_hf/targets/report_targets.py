@@ -20,6 +20,7 @@ class ReportTargets:
     grounded: WeightedConcepts = field(default_factory=dict)
     clauses: dict[Concept, Span] = field(default_factory=dict)  # from a sentence's start to its finding's end
     only_within: dict[Concept, list[Span]] = field(default_factory=dict)  # for some unsupported concepts
+    watched: WeightedConcepts = field(default_factory=dict)  # what the grounded findings are measured against
 
     @property
     def is_abnormal(self) -> bool:
@@ -46,12 +47,13 @@ def report_targets(
     findings = {concept: weight for concept, weight in supported.items() if concept[1] != NORMAL}
     clauses, abnormal_sentences = _finding_spans(text, mentions, findings, vocabulary)
 
+    organs = [organ] if organ else list(vocabulary.organs)
     unsupported = columns.unsupported
     if unsupported is None:
         spared = set(supported) if as_published else {*supported, *map(_concept, mentions)}
         unsupported = {
             (owner, name): 1.0
-            for owner in ([organ] if organ else vocabulary.organs)
+            for owner in organs
             for name in vocabulary.organs[owner]
             if _is_unsupported((owner, name), spared, findings, has_normal, as_published)
         }
@@ -61,7 +63,9 @@ def report_targets(
 
     is_in_doubt = columns.supported is None and any(mention.status == UNCERTAIN for mention in mentions)
     grounded = findings or ({} if is_in_doubt else supported)
-    return ReportTargets(supported, unsupported, grounded, clauses, only_within)
+    in_scope = ((owner, name) for owner in organs for name in vocabulary.organs[owner] if name != NORMAL)
+    watched = {concept: 1.0 for concept in in_scope if concept not in grounded}
+    return ReportTargets(supported, unsupported, grounded, clauses, only_within, watched)
 
 
 def _concept(mention: Mention) -> Concept:

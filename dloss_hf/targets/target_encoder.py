@@ -7,8 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from dloss_hf.concepts.mention import NORMAL
 from dloss_hf.loss.config import DiagnosticLossConfig
-from dloss_hf.loss.target_batch import TargetBatch, Term
+from dloss_hf.loss.target_batch import ENDING_SHARE, TargetBatch, Term
 from dloss_hf.targets.answers import Answer
 from dloss_hf.targets.batch_reader import Report
 from dloss_hf.targets.sample_labels import WeightedConcepts
@@ -23,7 +24,9 @@ class _Targets:
     ids: np.ndarray  # [m, W]
     columns: np.ndarray  # [n]
     applies: np.ndarray  # [m, n] bool
-    weights: np.ndarray  # [m], adding up to the sample weight
+    weights: np.ndarray  # [m]
+    findings: np.ndarray  # [m]: a `TargetBatch`'s `finding`
+    clauses: np.ndarray  # [m, 3]: and its `clause`
 
 
 class TargetEncoder:
@@ -32,6 +35,7 @@ class TargetEncoder:
         organs = token_map.vocabulary.organs
         concepts = [(organ, concept) for organ in organs for concept in organs[organ]]
         self._index = {concept: index for index, concept in enumerate(concepts)}
+        self._findings = np.array([-1 if c[1] == NORMAL else index for c, index in self._index.items()])
         sets = [token_map.token_ids(*concept) for concept in concepts]
         self.table = np.array(sorted({token for ids in sets for token in ids}) or [0], dtype=np.int64)
         self._ids = np.full((len(sets), max(1, *map(len, sets))), -1, dtype=np.int64)
@@ -58,7 +62,10 @@ class TargetEncoder:
                 label_weight[row, answer.positions] = self._config.abnormal_weight
             for concept, span in report.targets.clauses.items() if targets else ():
                 weight = report.sample_weight * report.targets.supported[concept]
-                token_weight[row, answer.covering(*span)] += weight
+                # A sentence with several findings counts once: added up, its start would drown the rest.
+                np.maximum.at(token_weight[row], answer.covering(*span), weight)
+                if (ending := answer.ending) is not None:
+                    np.maximum.at(token_weight[row], ending, ENDING_SHARE * weight)
 
         # One report never has more targets than this, so only rows that hold several change the shapes.
         capacity = 2 * len(self._ids)
@@ -66,18 +73,23 @@ class TargetEncoder:
         ids = np.full((height, slots, self._ids.shape[1]), -1, dtype=np.int64)
         positions = np.zeros((height, slots, length), dtype=bool)
         term = np.zeros((height, slots), dtype=np.int64)
+        finding = np.full((height, slots), -1, dtype=np.int64)
+        clause = np.full((height, slots, 3), -1, dtype=np.int64)
         weights = np.zeros((height, slots), dtype=np.float32)
         for row, groups in enumerate(by_row):
             used = slice(0, 0)
             for group in groups:
                 used = slice(used.stop, used.stop + len(group.ids))
                 ids[row, used], term[row, used], weights[row, used] = group.ids, group.term, group.weights
+                finding[row, used], clause[row, used] = group.findings, group.clauses
                 positions[row][used, group.columns] = group.applies
         return TargetBatch(
             table=torch.from_numpy(np.tile(self.table, (height, 1))),
             ids=torch.from_numpy(ids),
             positions=torch.from_numpy(positions),
             term=torch.from_numpy(term),
+            finding=torch.from_numpy(finding),
+            clause=torch.from_numpy(clause),
             weight=torch.from_numpy(weights),
             token_weight=torch.from_numpy(token_weight),
             label_weight=torch.from_numpy(label_weight),
@@ -91,7 +103,10 @@ class TargetEncoder:
         return int((np.intersect1d(supported, unsupported) >= 0).sum())
 
     def _ids_of(self, concepts: WeightedConcepts) -> np.ndarray:
-        return self._ids[[self._index[concept] for concept in concepts]]
+        return self._ids[self._numbers(concepts)]
+
+    def _numbers(self, concepts: WeightedConcepts) -> list[int]:
+        return [self._index[concept] for concept in concepts]
 
     def _targets(self, report: Report, answer: Answer, labels: np.ndarray) -> list[_Targets]:
         wanted, columns = report.targets, answer.positions
@@ -115,14 +130,31 @@ class TargetEncoder:
             (Term.UNSUPPORTED, wanted.unsupported, unsupported, columns, applies),
         ]
         if answer.prompt_end is not None and self._config.lambda_grounding:
-            grounded = self._ids_of(wanted.grounded)
-            sides.append((Term.GROUNDING, wanted.grounded, grounded, np.array([answer.prompt_end]), None))
-        groups = []
+            for term, concepts in [(Term.GROUNDING, wanted.grounded), (Term.WATCHED, wanted.watched)]:
+                sides.append((term, concepts, self._ids_of(concepts), np.array([answer.prompt_end]), None))
+        groups: list[_Targets] = []
         for term, concepts, ids, where, mask in sides:
             mask = np.ones((len(ids), len(where)), dtype=bool) if mask is None else mask
             weights = np.array(list(concepts.values()), dtype=np.float64)
             kept = (ids >= 0).any(axis=1) & mask.any(axis=1) & (weights > 0)
-            if kept.any():
-                shares = report.sample_weight * weights[kept] / weights[kept].sum()
-                groups.append(_Targets(term, ids[kept], where, mask[kept], shares))
+            is_idle = term == Term.WATCHED and not (groups and groups[-1].term == Term.GROUNDING)
+            if kept.any() and not is_idle:
+                shares = (
+                    report.sample_weight * weights / (weights[kept].sum() if term < Term.GROUNDING else 1)
+                )
+                findings = np.where(term >= Term.GROUNDING, self._findings[self._numbers(concepts)], -1)
+                clauses = _clause_columns(report, answer, concepts, term)
+                groups.append(
+                    _Targets(term, ids[kept], where, mask[kept], shares[kept], findings[kept], clauses[kept])
+                )
         return groups
+
+
+def _clause_columns(report: Report, answer: Answer, concepts: WeightedConcepts, term: Term) -> np.ndarray:
+    """[m, 3], with -1 where there is no such column."""
+    columns = np.full((len(concepts), 3), -1, dtype=np.int64)
+    for index, concept in enumerate(concepts if term == Term.GROUNDING else ()):
+        if span := report.targets.clauses.get(concept):
+            covered, ending = answer.covering(*span), answer.ending
+            columns[index] = covered[0], covered[-1], -1 if ending is None else ending
+    return columns

@@ -56,6 +56,9 @@ class LogPart(TrainerPart):
     def _more_counts(self, inputs: Mapping[str, Any]) -> dict[str, Tensor]:
         return {}
 
+    def _measured(self) -> dict[str, float]:
+        return {}
+
     def _logged(self, sums: dict[str, float]) -> dict[str, float]:
         steps, examples, reports, _ = (sums.pop(name) for name in ("steps", *_COUNTS))
         means = {name: total / steps or 0.0 for name, total in sums.items()}  # An idle term sums to -0.
@@ -71,7 +74,7 @@ class LogPart(TrainerPart):
             if control.should_log:
                 self._meter.clear()
                 self._reports_seen += sums["reports"]
-                self._due = self._logged(sums)
+                self._due = self._logged(sums) | self._measured()
         return super()._maybe_log_save_evaluate(*args, **kwargs)
 
     def _check(self, sums: Mapping[str, float]) -> None:

@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from dloss_hf.files.errors import DlossError
 from dloss_hf.heads.model_head import Forward, ModelHead
 from dloss_hf.heads.probe import Plan
-from dloss_hf.loss.objective import TERM_NAMES, cross_entropy_sum, term_sums, weigh_terms
+from dloss_hf.loss.objective import TERM_NAMES, cross_entropy_sum, log_masses, term_means, weigh_terms
 from dloss_hf.loss.target_batch import TARGETS_KEY, TargetBatch
-from dloss_hf.training.log_part import LogPart
 from dloss_hf.training.own_loss import requiring_use_of
+from dloss_hf.training.reading_part import ReadingPart
 from dloss_hf.training.setups import why_setup_is_dense
 from dloss_hf.training.window import WINDOW_KEY, Window, attach_window, count_batches
 
@@ -31,7 +31,7 @@ class _Step:
     was_scored: bool = False
 
 
-class LossPart(LogPart):
+class LossPart(ReadingPart):
     _head: ModelHead | None = None
     _step: _Step | None = None
     _wants_statistics = False
@@ -128,7 +128,16 @@ class LossPart(LogPart):
         assert head.plan is not None
         label_total = window.label_total(head.plan.shifted)
         ce = self._cross_entropy_sum(forward, targets) / label_total
-        terms = term_sums(forward.scores, forward.scored, targets, config) / window.example_total
+        log_mass = log_masses(forward.scores, forward.scored, targets, config)
+        # Evaluation weighs every clause alike, so that eval_loss means one thing throughout a run.
+        if self._reading and self.is_in_train and model.training:
+            if not step.was_scored:
+                self._reading.add(log_mass, forward.scored, targets)
+            if config.clause_waits:
+                targets["token_weight"] = self._reading.clause_weights(log_mass, forward.scored, targets)
+        terms = term_means(
+            log_mass, forward.scores, forward.scored, targets, config, window.example_total, label_total
+        )
         share = weigh_terms(terms, config)
         if own_loss is None:
             share = share + ce + self._extra_loss(forward) / (window.micro_batches * window.processes)

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from dloss_hf.files.errors import DlossError
+from dloss_hf.loss.reading import READING_NEEDED
 from dloss_hf.loss.target_batch import TARGETS_KEY
 from dloss_hf.targets.answers import Answer
 from dloss_hf.targets.batch_reader import Report
@@ -118,9 +119,17 @@ class Survey:
         ]
 
     def _grounding_lines(self) -> list[str]:
-        if not self._collator.config.lambda_grounding or any(a.prompt_end is not None for a in self._answers):
-            return []
-        return ["The grounding term is idle: no answer follows an image and a prompt in the same sequence."]
+        config = self._collator.config
+        if config.lambda_grounding and all(answer.prompt_end is None for answer in self._answers):
+            return [
+                "The grounding term is idle: no answer follows an image and a prompt in the same sequence."
+                + " So the clause term cannot wait for it, and is on from the start." * config.clause_waits
+            ]
+        if config.clause_waits:
+            return [
+                f"The clause term waits until the model reads the image: a dloss_reading of {READING_NEEDED}."
+            ]
+        return []
 
 
 def _span_line(answers: Sequence[Answer]) -> str:

@@ -70,7 +70,10 @@ class DiagnosticTrainerMixin(TrlPart, HubPart):
         checkpoint = self._checkpoint_to_resume(resume_from_checkpoint)
         self._start_logging(is_surveyed=self._survey())
         self._head = None  # Adapters may have been added since the model was last probed.
-        return super().train(checkpoint, *args, **kwargs)
+        self._start_reading(checkpoint)
+        result = super().train(checkpoint, *args, **kwargs)
+        self._warn_if_clause_never_started()
+        return result
 
 
 class DiagnosticTrainer(DiagnosticTrainerMixin, Trainer):

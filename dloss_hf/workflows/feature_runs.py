@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from transformers import AutoTokenizer
 
+from dloss_hf.concepts.vocabulary import ConceptVocabulary
 from dloss_hf.files.errors import DlossError
 from dloss_hf.imaging.embedder import Embedder
 from dloss_hf.imaging.feature_files import FEATURE_SUFFIXES
@@ -86,7 +87,11 @@ def with_features(
 
 
 def start(
-    config: RunConfig, examples: Sequence[Example], store: FeatureStore, saved: SavedRun
+    config: RunConfig,
+    examples: Sequence[Example],
+    store: FeatureStore,
+    saved: SavedRun,
+    vocabulary: ConceptVocabulary,
 ) -> tuple[Any, ReportCollator]:
     """The model to train, and its collator. `examples` are the training rows alone."""
     options, lora = config.features, config.model
@@ -95,6 +100,7 @@ def start(
         store,
         decoder=options.decoder,
         projector=options.projector,
+        concepts=vocabulary,
         resampler_tokens=options.resampler_tokens,
         standardize_features=options.standardize_features,
         feature_dropout=options.feature_dropout,

@@ -88,7 +88,9 @@ class FeatureOptions:
     features: str | None = _option(None, "a feature store to read and add to; default: OUTPUT_DIR/features")
     skip_bad_scans: bool = _option(False, "train without the scans that have no features, and count them")
     decoder: str = _option("small", "a causal language model, or small for one trained from scratch")
-    projector: Literal["linear", "mlp", "resampler"] = _option("linear", "from features to the decoder")
+    projector: Literal["linear", "mlp", "resampler", "aligned"] = _option(
+        "linear", "from features to the decoder"
+    )
     resampler_tokens: int = _option(32, "vectors that the resampler gives the decoder")
     standardize_features: bool = _option(True, "scale features by the training rows' mean and deviation")
     feature_dropout: float = _option(0.0, "dropout on the features")

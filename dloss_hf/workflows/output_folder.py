@@ -5,7 +5,6 @@ import shutil
 from pathlib import Path
 
 from dloss_hf.files.errors import DlossError
-from dloss_hf.files.outputs import check_is_no_input as check_is_no_input
 
 _RUN_FILES = re.compile(
     r"checkpoint-\d+|dloss_run\.json|trainer_state\.json|adapter_config\.json"

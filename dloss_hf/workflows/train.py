@@ -10,6 +10,7 @@ from transformers.utils.logging import disable_progress_bar
 
 from dloss_hf.concepts.vocabulary import ConceptVocabulary
 from dloss_hf.evaluation.callback import ReportScoresCallback
+from dloss_hf.files.outputs import check_is_no_input
 from dloss_hf.imaging.settings import PRECOMPUTED
 from dloss_hf.imaging.store import FeatureStore, is_store
 from dloss_hf.models.generation import Decoding, PromptCollator, generate_reports
@@ -19,7 +20,6 @@ from dloss_hf.workflows.argument_checks import check_arguments
 from dloss_hf.workflows.examples import Example
 from dloss_hf.workflows.options import require
 from dloss_hf.workflows.output_folder import (
-    check_is_no_input,
     check_output_folder,
     checkpoint_to_resume,
 )
@@ -84,7 +84,7 @@ def prepare_run(config: RunConfig, *, callbacks: Sequence[TrainerCallback] = ())
         image_runs.check_images(data.examples)
         model, collator = image_runs.start(config.model, saved)
     else:
-        model, collator = feature_runs.start(config, data.of(TRAIN), store, saved)
+        model, collator = feature_runs.start(config, data.of(TRAIN), store, saved, data.vocabulary)
     check_prompts(data.examples, collator.tokenizer)
     _say_what_was_read(arguments, data, collator.tokenizer, saved)
     trainer = DiagnosticTrainer(

@@ -7,18 +7,20 @@
 
 concepts: chest-xray
 text_column: findings
+prompt: Findings
 
 encoder: facebook/dinov2-small
 pooling: quadrants
-feature_dropout: 0.5
+projector: aligned
+feature_dropout: 0.2
 
 decoder: small
 small_width: 128
 small_layers: 2
 
-num_train_epochs: 8
+num_train_epochs: 6
 per_device_train_batch_size: 16
-learning_rate: 2.0e-3
+learning_rate: 3.0e-3
 warmup_steps: 0.1
 weight_decay: 0.01
 logging_steps: 100

@@ -29,7 +29,7 @@ def row_terms(logits, labels, targets, row, config):
             sums["labels"] = sums["labels"] + targets["label_weight"][row, t]
             sums["clause"] = sums["clause"] + targets["token_weight"][row, t] * surprise
     for slot, term in enumerate(targets["term"][row].tolist()):
-        if not term:
+        if term not in (SUPPORTED, UNSUPPORTED, GROUNDING):
             continue
         ids = [int(targets["table"][row, index]) for index in targets["ids"][row, slot] if index >= 0]
         masses = [
@@ -52,7 +52,10 @@ def batch_terms(rows, examples):
     """The logged means, from every row's sums and the number of reports with a target."""
     totals = {name: sum(row[name] for row in rows) for name in rows[0]}
     labels = float(totals.pop("labels"))
-    return {name: total / ((labels if name == "ce" else examples) or 1) for name, total in totals.items()}
+    return {
+        name: total / ((examples if name in ("pos", "neg") else labels) or 1)
+        for name, total in totals.items()
+    }
 
 
 def added_loss(terms, config):

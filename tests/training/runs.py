@@ -19,7 +19,7 @@ PLAIN_SGD = {
 
 
 def config(**settings):
-    return DiagnosticLossConfig(**{**LAMBDAS, **settings})
+    return DiagnosticLossConfig(**{**LAMBDAS, "clause_weighting": "flat", **settings})
 
 
 def arguments(folder, **settings):

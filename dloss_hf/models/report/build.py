@@ -10,9 +10,11 @@ from torch import nn
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM, AutoTokenizer
 from transformers.pytorch_utils import Conv1D
 
+from dloss_hf.concepts.vocabulary import ConceptVocabulary, as_vocabulary
 from dloss_hf.files.errors import DlossError
 from dloss_hf.imaging.store import FeatureStore
 from dloss_hf.models.loading import loading
+from dloss_hf.models.report.alignment import align_projector
 from dloss_hf.models.report.collator import Example, features_of, prompt_of
 from dloss_hf.models.report.config import ReportConfig
 from dloss_hf.models.report.model import ReportModel
@@ -30,6 +32,7 @@ def build_report_model(
     *,
     decoder: str = SMALL_DECODER,
     projector: str = "linear",
+    concepts: str | Path | ConceptVocabulary | None = None,
     resampler_tokens: int = 32,
     standardize_features: bool = True,
     feature_dropout: float = 0.0,
@@ -50,11 +53,14 @@ def build_report_model(
     `decoder` is "small" (from scratch, all of it trained, no LoRA), or a causal language model's folder or
     Hub id. That one gets LoRA on `lora_targets` (default: every linear layer but the head), its frozen
     weights held in `dtype`; with `lora_r=0` all of it is trained and saved.
+    `concepts` is the vocabulary whose findings the "aligned" projector is fitted to.
     """
     if not len(examples):
         raise DlossError("There is no training example to build a model from.")
     if lora_r < 0:
         raise DlossError(f"lora_r must be 0 or more, not {lora_r}.")
+    if projector == "aligned" and concepts is None:
+        raise DlossError("The aligned projector is fitted to a vocabulary's findings. Add concepts=.")
     mean, deviation = _feature_statistics(examples, store)
     config = ReportConfig(
         feature_size=mean.shape[1],
@@ -95,6 +101,8 @@ def build_report_model(
     if standardize_features:
         model.projector.mean.copy_(torch.from_numpy(mean))
         model.projector.deviation.copy_(torch.from_numpy(deviation))
+    if projector == "aligned" and concepts is not None:
+        align_projector(model, tokenizer, examples, store, as_vocabulary(concepts))
     return model.train(), tokenizer
 
 

@@ -7,7 +7,8 @@ from transformers import CONFIG_MAPPING, AutoConfig, PretrainedConfig
 from dloss_hf.files.errors import DlossError, did_you_mean
 
 FORMAT_VERSION = 1
-PROJECTORS = ("linear", "mlp", "resampler")
+PROJECTORS = ("linear", "mlp", "resampler", "aligned")
+ALIGNED_TOKENS = 4
 
 
 class ReportConfig(PretrainedConfig):
@@ -64,7 +65,8 @@ class ReportConfig(PretrainedConfig):
 
     def placeholders_for(self, feature_vectors: int) -> int:
         """How many positions of the prompt a set of that many vectors fills."""
-        return self.resampler_tokens if self.projector == "resampler" else feature_vectors
+        fixed = {"resampler": self.resampler_tokens, "aligned": ALIGNED_TOKENS}
+        return fixed.get(self.projector, feature_vectors)
 
     def context_length(self) -> int | None:
         return getattr(self.text_config, "max_position_embeddings", None)

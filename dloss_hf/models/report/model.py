@@ -54,8 +54,9 @@ class ReportModel(PreTrainedModel):
             embedded = self.get_input_embeddings()(sample).float()
         if config.base_decoder:
             _check_same_base(config, weight[sample[::16], 0].float().cpu())
-        self.projector = Projector(config, embedded.shape[1], embedded.std().item()).to(weight.device)
-        self._own_keys = {name for name, _ in self.projector.named_buffers("projector")}
+        self.embedding_scale = embedded.std().item()
+        self.projector = Projector(config, embedded.shape[1], self.embedding_scale).to(weight.device)
+        self._own_keys = set(self.projector.state_dict(prefix="projector."))
         if config.base_decoder is None:
             self._own_keys |= {name for name, _ in self.named_buffers()} & set(self.state_dict())
         self._note_trainable_weights()
@@ -230,8 +231,8 @@ def load_decoder(config: ReportConfig, **options: Any) -> Any:
     if config.base_decoder:
         if Path(config.base_decoder).is_absolute() and not Path(config.base_decoder).is_dir():
             raise DlossError(
-                f"The model's frozen decoder is no longer in {config.base_decoder}. Set base_decoder, in its "
-                "config.json or in from_pretrained, to that decoder's folder or Hub id."
+                f"The model's frozen decoder is no longer in {config.base_decoder}. Give its folder or Hub "
+                "id as --base-model, or as base_decoder in from_pretrained or the model's config.json."
             )
         with loading(config.base_decoder):
             return AutoModelForCausalLM.from_pretrained(config.base_decoder, dtype=dtype, **options)

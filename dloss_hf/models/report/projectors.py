@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from dloss_hf.files.errors import DlossError
-from dloss_hf.models.report.config import ReportConfig
+from dloss_hf.models.report.config import ALIGNED_TOKENS, ReportConfig
 
 _RESAMPLER_WIDTH = 256
 _RESAMPLER_HEADS = 4
@@ -35,6 +35,8 @@ class Projector(nn.Module):
         # Projected features start out as large as the word embeddings beside them.
         nn.init.normal_(self.output.weight, std=embedding_scale / math.sqrt(inner))
         nn.init.zeros_(self.output.bias)
+        self.is_aligned = config.projector == "aligned"
+        self.output.weight.requires_grad_(not self.is_aligned)  # Training would overfit what was fitted.
 
     def forward(self, features: torch.Tensor, feature_mask: torch.Tensor) -> torch.Tensor:
         """`features` [B, N, F] and bool `feature_mask` [B, N] give one row a placeholder, [P, width]."""
@@ -42,6 +44,9 @@ class Projector(nn.Module):
         features = (features.to(self.mean.dtype) - self.mean) / self.deviation
         features = features.masked_fill(~feature_mask[..., None], 0).to(self.output.weight.dtype)
         features = self.dropout(features)
+        if self.is_aligned:
+            pooled = features.sum(dim=1) / feature_mask.sum(dim=1, keepdim=True)
+            return self.output(pooled).repeat_interleave(ALIGNED_TOKENS, dim=0)
         if self.resampler is None:
             return self.output(self.hidden(features[feature_mask]))
         return self.output(self.resampler(features, feature_mask)).flatten(0, 1)

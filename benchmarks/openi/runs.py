@@ -1,0 +1,81 @@
+"""One training run of the study, and its reports. A finished run is never repeated."""
+
+import contextlib
+import gc
+import json
+import shutil
+import time
+from urllib.parse import quote
+
+from arms import CONFIGS, SET_UPS
+from filelock import FileLock
+
+from dloss_hf.files.atomic import atomic_text
+from dloss_hf.models.generation import Decoding
+from dloss_hf.workflows.generate import GenerateOptions, assembled_path, generate
+from dloss_hf.workflows.run_config import RunConfig
+from dloss_hf.workflows.train import train
+
+
+class Run:
+    def __init__(self, data, work, set_up, settings, seed):
+        self.table, self.features = data / "reports.csv", work / "features"
+        self.set_up, self.settings, self.seed = SET_UPS[set_up], settings, seed
+        name = ",".join(f"{key}={value}" for key, value in sorted(settings.items())) or "default"
+        self.folder = work / quote(set_up, safe=" ") / name / f"seed-{seed}"
+        self.model = self.folder / "model"
+
+    def reports(self, split):
+        """Whole reports, also from organ rows, so that both modes are scored against the same text."""
+        path = self.folder / f"{split}.jsonl"
+        return assembled_path(path) if self.set_up.changes.get("organ_rows") else path
+
+    def finish(self, split, wait):
+        """Without `wait`, raises `filelock.Timeout` if another process has this run."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(self.folder / "lock", timeout=-1 if wait else 0):
+            if self.reports(split).exists():
+                return
+            print(f"{self.folder}: {split}", flush=True)
+            with (
+                (self.folder / "log.txt").open("a", buffering=1) as log,
+                contextlib.redirect_stdout(log),
+                contextlib.redirect_stderr(log),
+            ):
+                config = self._config()
+                if not (self.folder / "training.json").exists():
+                    self._train(config)
+                self._generate(config, split)
+            gc.collect()
+
+    def training(self):
+        return json.loads((self.folder / "training.json").read_text())
+
+    def _config(self):
+        config = RunConfig.load(CONFIGS / self.set_up.config, **self.set_up.changes, **self.settings)
+        return config.replace(
+            data=[str(self.table)],
+            output_dir=str(self.model),
+            seed=self.seed,
+            resume_from_checkpoint="last",
+            disable_tqdm=True,
+            **({"features": str(self.features)} if config.reads_features else {}),
+        )
+
+    def _train(self, config):
+        started = time.process_time()
+        log = train(config).trainer.state.log_history
+        readings = [entry["dloss_reading"] for entry in log if "dloss_reading" in entry]
+        with atomic_text(self.folder / "training.json") as stream:
+            seconds = round(time.process_time() - started)
+            json.dump({"cpu_seconds": seconds, "reading": readings[-1] if readings else None}, stream)
+        for checkpoint in self.model.glob("checkpoint-*"):
+            shutil.rmtree(checkpoint)
+
+    def _generate(self, config, split):
+        options = GenerateOptions(
+            split=split,
+            decoding=Decoding(self.set_up.batch_size, self.set_up.max_new_tokens),
+            features=str(self.features) if config.reads_features else None,
+        )
+        generate(self.model, self.table, self.folder / f"{split}.jsonl", options)

@@ -1,0 +1,66 @@
+"""Following a run's `Reading`, which the clause term waits for: its log, its checkpoints, its warning."""
+
+import warnings
+from pathlib import Path
+from typing import Any
+
+from dloss_hf.files.versioned import read_versioned, write_versioned
+from dloss_hf.loss.reading import FINDINGS_PER_MEASUREMENT, READING_NEEDED, Reading
+from dloss_hf.training.log_part import LogPart
+
+READING_FILE = "dloss_reading.json"
+_KIND, _VERSION = "reading", 1
+
+
+class ReadingPart(LogPart):
+    _reading: Reading | None = None
+
+    def _start_reading(self, checkpoint: str | None) -> None:
+        self._reading, self._has_started_clause = None, False
+        if self.diagnostic_config.lambda_grounding:
+            self._reading = Reading(sum(map(len, self.concepts.organs.values())), self.args.device)
+            if checkpoint and (path := Path(checkpoint, READING_FILE)).is_file():
+                state = read_versioned(path, _KIND, _VERSION)
+                if state["vocabulary"] == self.concepts.fingerprint():
+                    self._reading.restore(state)
+
+    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        if self._reading:
+            self._reading.end_step(lambda sums: self.accelerator.reduce(sums, "sum"))
+        return super()._maybe_log_save_evaluate(*args, **kwargs)
+
+    def _measured(self) -> dict[str, float]:
+        if not self._reading or self._reading.value.isnan():
+            return {}
+        if self.diagnostic_config.clause_waits and self._has_read() and not self._has_started_clause:
+            self._has_started_clause = True
+            self._say(f"By step {self.state.global_step} the model reads the image. The clause term is on.")
+        return {"dloss_reading": self._reading.value.item()}
+
+    def _has_read(self) -> bool:
+        return bool(self._reading and self._reading.best >= READING_NEEDED)
+
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        if self._reading and self.args.should_save:
+            folder = Path(self._get_output_dir(trial)) / f"checkpoint-{self.state.global_step}"
+            state = {"vocabulary": self.concepts.fingerprint(), **self._reading.state()}
+            write_versioned(folder / READING_FILE, _KIND, _VERSION, state)
+        super()._save_checkpoint(model, trial)
+
+    def _warn_if_clause_never_started(self) -> None:
+        reading, config = self._reading, self.diagnostic_config
+        if not (reading and config.clause_waits and reading.has_begun()) or self._has_read():
+            return
+        cause = (
+            f"the run was too short to tell whether the model reads the image, which takes about "
+            f"{FINDINGS_PER_MEASUREMENT} stated findings. Train for longer"
+            if reading.best.isnan()
+            else "the model did not learn to read the image (dloss_reading reached "
+            f"{reading.best.item():.2f} of {READING_NEEDED}). Train for longer, or train or align "
+            "the projector"
+        )
+        warnings.warn(
+            f"The clause term never started: {cause}. clause_weighting='flat' starts it at once, at "
+            "the risk of invented findings.",
+            stacklevel=3,
+        )
