@@ -32,7 +32,7 @@ class DiagnosticLossConfig:
     lambda_pos: float = _setting(0.001, "Weight of the term that makes stated findings likely somewhere.")
     lambda_neg: float = _setting(0.00025, "Weight of the term that makes other findings likely nowhere.")
     tau: float = _setting(8.0, "Sharpness of the log-sum-exp pooling.")
-    lambda_clause: float = _setting(5.0, "Weight of each token from a sentence's start to its finding.")
+    lambda_clause: float = _setting(4.0, "Weight of each token from a sentence's start to its finding.")
     lambda_grounding: float = _setting(5.0, "Weight, in tokens, of naming each finding from the image alone.")
     clause_weighting: str = _setting(
         "evidence",

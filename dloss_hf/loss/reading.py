@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from dloss_hf.loss.scores import ScoredPositions
-from dloss_hf.loss.target_batch import ENDING_SHARE, TargetBatch, Term
+from dloss_hf.loss.target_batch import TargetBatch, Term
 
 # About this many stated findings make one measurement, whose error by chance is then near 0.07.
 FINDINGS_PER_MEASUREMENT = 200
@@ -66,9 +66,9 @@ class Reading:
         weight = (targets["weight"] * factor * (self.value >= READING_NEEDED).to(device))[..., None]
         first, last, ending = targets["clause"][..., None].unbind(dim=2)
         columns = torch.arange(targets["token_weight"].shape[1], device=device)
-        share = torch.where((first <= columns) & (columns <= last), 1.0, ENDING_SHARE * (columns == ending))
+        applies = ((first <= columns) & (columns <= last)) | (columns == ending)
         is_grounded = (targets["term"] == Term.GROUNDING).any(dim=1, keepdim=True)
-        return torch.where(is_grounded, (weight * share).amax(dim=1), targets["token_weight"])
+        return torch.where(is_grounded, (weight * applies).amax(dim=1), targets["token_weight"])
 
     def has_begun(self) -> bool:
         """False where no report has a grounding position."""

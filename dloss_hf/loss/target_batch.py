@@ -7,8 +7,6 @@ from torch import Tensor
 
 TARGETS_KEY = "dloss_targets"
 IGNORE_INDEX = -100
-# A report's end token gets this share of its clauses' weight. Without it, reports loop.
-ENDING_SHARE = 0.4
 
 
 class Term(IntEnum):

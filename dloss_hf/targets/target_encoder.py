@@ -9,7 +9,7 @@ import torch
 
 from dloss_hf.concepts.mention import NORMAL
 from dloss_hf.loss.config import DiagnosticLossConfig
-from dloss_hf.loss.target_batch import ENDING_SHARE, TargetBatch, Term
+from dloss_hf.loss.target_batch import TargetBatch, Term
 from dloss_hf.targets.answers import Answer
 from dloss_hf.targets.batch_reader import Report
 from dloss_hf.targets.sample_labels import WeightedConcepts
@@ -64,8 +64,9 @@ class TargetEncoder:
                 weight = report.sample_weight * report.targets.supported[concept]
                 # A sentence with several findings counts once: added up, its start would drown the rest.
                 np.maximum.at(token_weight[row], answer.covering(*span), weight)
+                # If only going on to a finding were weighted, and not stopping, reports would loop.
                 if (ending := answer.ending) is not None:
-                    np.maximum.at(token_weight[row], ending, ENDING_SHARE * weight)
+                    np.maximum.at(token_weight[row], ending, weight)
 
         # One report never has more targets than this, so only rows that hold several change the shapes.
         capacity = 2 * len(self._ids)

@@ -18,7 +18,7 @@ decoder: small
 small_width: 128
 small_layers: 2
 
-num_train_epochs: 6
+num_train_epochs: 8
 per_device_train_batch_size: 16
 learning_rate: 3.0e-3
 warmup_steps: 0.1
