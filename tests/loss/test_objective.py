@@ -8,6 +8,7 @@ from dloss_hf import DiagnosticLossConfig, DlossError, diagnostic_loss
 from tests.loss import twin
 from tests.loss.random_targets import random_case
 
+pytestmark = pytest.mark.filterwarnings("ignore:diagnostic_loss keeps no state")
 LAMBDAS = {"lambda_pos": 0.7, "lambda_neg": 0.4, "lambda_clause": 0.3, "lambda_grounding": 0.5}
 
 
@@ -64,6 +65,37 @@ def test_values_and_gradients_equal_the_twins(pos_pooling, neg_pooling, floor):
         (loss + expected).backward()
         torch.testing.assert_close(loss, expected.float(), rtol=1e-5, atol=1e-5)
         torch.testing.assert_close(ours.grad, exact.grad.float(), rtol=1e-4, atol=1e-5)
+
+
+def test_our_terms_weigh_the_same_against_cross_entropy_however_many_other_labels_there_are():
+    config = DiagnosticLossConfig(lambda_pos=0, lambda_neg=0, clause_weighting="flat")
+    logits, labels, targets = random_case(1)
+    targets["token_weight"] *= labels != -100
+    targets["positions"] &= (labels != -100)[:, None]
+    prompt_left_in = labels.clamp(min=0)
+    assert not torch.equal(labels, prompt_left_in)
+    masked, left = (
+        diagnostic_loss(logits, own, targets, config, shift=False) * (own != -100).sum()
+        for own in (labels, prompt_left_in)
+    )
+    assert masked.item() == pytest.approx(left.item()) != 0
+
+
+def test_micro_batches_add_up_given_both_totals_and_one_alone_is_refused():
+    logits, labels, targets = random_case(0)
+    config = DiagnosticLossConfig(**LAMBDAS, clause_weighting="flat")
+    totals = {"num_examples": targets["examples"].sum(), "num_labels": (labels != -100).sum()}
+    rows = [(logits[[r]], labels[[r]], {k: v[[r]] for k, v in targets.items()}) for r in range(len(labels))]
+    assert len(rows) > 1
+    parts = sum(diagnostic_loss(*row, config, shift=False, **totals) for row in rows)
+    torch.testing.assert_close(parts, diagnostic_loss(logits, labels, targets, config, shift=False))
+    with pytest.raises(DlossError, match="both num_examples and num_labels"):
+        diagnostic_loss(*rows[0], config, num_examples=3)
+
+
+def test_the_function_says_that_it_cannot_wait():
+    with pytest.warns(UserWarning, match="cannot wait"):
+        diagnostic_loss(*random_case(1), shift=False)
 
 
 def test_a_causal_models_logits_predict_the_next_label():

@@ -174,3 +174,12 @@ def test_it_survives_the_pickling_that_spawned_workers_need():
     collator = DiagnosticDataCollator(pad_rows, load(SMOLLM), "chest-xray")
     rows = [dict.fromkeys(["input_ids", "labels"], chat(QUESTION, REPORT))]
     torch.testing.assert_close(pickle.loads(pickle.dumps(collator))(rows), collator(rows))
+
+
+def test_shared_tokens_count_once_in_the_clauses_and_so_does_the_end_token():
+    tokenizer = load(SMOLLM)
+    ids = tokenizer.encode("Cardiomegaly and an effusion are seen.")
+    clause = len(tokenizer.encode("Cardiomegaly and an effusion"))
+    truncated = [1.0] * clause + [0.0] * (len(ids) - clause)
+    assert Reading(ids).targets["token_weight"].tolist() == truncated
+    assert Reading([*ids, tokenizer.eos_token_id]).targets["token_weight"].tolist() == [*truncated, 1.0]

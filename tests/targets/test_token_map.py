@@ -67,3 +67,9 @@ def test_a_shared_word_is_reported_and_left_out_of_distinctive_sets(name):
 def test_the_audit_shows_how_phrases_split(capsys):
     ConceptTokenizerMap(load(SMOLLM), KIDNEY).audit()
     assert "renal cyst:  renal|[ cyst]" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_denied_finding_holds_no_id_of_its_neighbour(name):
+    denial = load(name).encode("There is no pneumothorax.")
+    assert not set(denial) & set(chest_map(name).token_ids("pleura", "pleural effusion"))

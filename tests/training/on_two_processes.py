@@ -11,7 +11,8 @@ from torch.distributed.tensor import DTensor
 
 from dloss_hf import DiagnosticLossConfig, DiagnosticTrainer
 from dloss_hf.cli.main import _leave_process_group
-from tests.training import families, runs
+from dloss_hf.loss import reading
+from tests.training import families, runs, seeing
 
 # With two rows a batch, the second process starts with no target, and the last window is short.
 WINDOW = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 3, "per_device_eval_batch_size": 4}
@@ -115,6 +116,16 @@ def resume(folder, is_sharded, lora):
     assert DiagnosticLossConfig.from_pretrained(folder / "checkpoint-2") == runs.config()
 
 
+def weigh_by_evidence(folder, is_sharded):
+    """Each process sees half of the reports, and both must measure the reading over all of them."""
+    reading.FINDINGS_PER_MEASUREMENT, data = seeing.FINDINGS_PER_MEASUREMENT, seeing.rows()
+    model, tokenizer = seeing.build(data)
+    expected, _ = seeing.by_hand(model, tokenizer, data)
+    settings = {"per_device_train_batch_size": 4, **(SHARDED if is_sharded else {})}
+    seeing.trainer(model, tokenizer, data, folder, ddp_backend="gloo", **settings).train()
+    runs.assert_same_weights(whole_weights(model, is_sharded), expected, gradient_tolerance=1e-3)
+
+
 if __name__ == "__main__":
     output, strategy = Path(sys.argv[1]), sys.argv[2]
     for name, scenario in scenarios(strategy).items():
@@ -124,4 +135,5 @@ if __name__ == "__main__":
     # On several CPU processes, these releases cannot load the optimizer's state, with any trainer.
     for lora in () if transformers.__version__.startswith(("4.", "5.17.")) else (False, True):
         resume(output / f"resume-{lora}", strategy == "fsdp2", lora)
+    weigh_by_evidence(output / "evidence", strategy == "fsdp2")
     _leave_process_group()

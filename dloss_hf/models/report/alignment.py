@@ -44,7 +44,7 @@ def align_projector(
     features = torch.stack([((own - projector.mean) / projector.deviation).mean(dim=0) for own in vectors])
     centre = features.mean(dim=0)
     features, targets = (features - centre).double(), stated.double()
-    if not (targets.var(dim=0) > 0).any() or not features.any():
+    if (stated == stated[0]).all() or not features.any():
         raise DlossError(
             "The aligned projector needs features that vary, and a finding of "
             f"{vocabulary.name!r} that only some reports state. Check it, or use another projector."

@@ -1,0 +1,87 @@
+import numpy as np
+import pytest
+import torch
+from transformers import TrainingArguments
+
+from dloss_hf import (
+    ConceptTokenizerMap,
+    ConceptVocabulary,
+    DiagnosticLossConfig,
+    DiagnosticTrainer,
+    DlossError,
+    ReportCollator,
+    ReportModel,
+    build_report_model,
+)
+
+FINDINGS = ["effusion", "nodule", "fracture"]
+VOCABULARY = ConceptVocabulary({"chest": {name: [name] for name in FINDINGS}})
+
+
+def row(number, **columns):
+    """Sets of uneven length, far from zero, whose channel `number % 3` gives the finding away."""
+    features = 50 + np.random.default_rng(number).normal(size=(9 + number % 2, 6))
+    features[:, number % 3] += 4
+    stated, denied = FINDINGS[number % 3], FINDINGS[(number + 1) % 3]
+    return {"features": features, "text": f"There is {stated}. No {denied}.", **columns}
+
+
+def build(rows, **settings):
+    torch.manual_seed(0)
+    settings = {"projector": "aligned", "concepts": VOCABULARY, "small_width": 32, **settings}
+    return build_report_model(rows, **settings)
+
+
+def nearest_words(model, tokenizer):
+    batch = ReportCollator(tokenizer, model.config).prompts([row(number) for number in (300, 301, 302)])
+    projected = model.eval().projector(batch["features"], batch["feature_mask"])[::4]
+    token_map = ConceptTokenizerMap(tokenizer, VOCABULARY)
+    ids = [tokenizer.encode(name)[0] for name in FINDINGS]
+    assert all(token in token_map.token_ids("chest", name) for token, name in zip(ids, FINDINGS, strict=True))
+    words = model.get_input_embeddings().weight[ids]
+    return torch.cosine_similarity(projected[:, None], words[None], dim=2).argmax(dim=1).tolist()
+
+
+@pytest.mark.parametrize("standardize", [True, False])
+def test_a_new_scan_is_projected_onto_the_word_of_its_finding(standardize):
+    rows = [row(number) for number in range(90)]
+    assert nearest_words(*build(rows, standardize_features=standardize)) == [0, 1, 2]
+
+
+def test_a_rows_own_labels_override_its_text():
+    rows = [row(number, supported=[FINDINGS[(number + 2) % 3]]) for number in range(90)]
+    assert nearest_words(*build(rows)) == [2, 0, 1]
+
+
+def test_the_fitted_weights_are_frozen_and_still_saved(tmp_path):
+    rows = [row(number) for number in range(30)]
+    model, tokenizer = build(rows)
+    fitted = model.projector.output.weight.clone()
+    trainer = DiagnosticTrainer(
+        model=model,
+        args=TrainingArguments(
+            tmp_path, max_steps=2, remove_unused_columns=False, use_cpu=True, report_to="none"
+        ),
+        train_dataset=rows,
+        data_collator=ReportCollator(tokenizer, model.config),
+        processing_class=tokenizer,
+        concepts=VOCABULARY,
+        diagnostic_config=DiagnosticLossConfig.cross_entropy_only(),
+    )
+    trainer.train()
+    trainer.save_model()
+    assert torch.equal(ReportModel.from_pretrained(tmp_path).projector.output.weight, fitted)
+
+
+@pytest.mark.parametrize(
+    ("rows", "settings", "message"),
+    [
+        ([row(0), row(1)], {"concepts": None}, "Add concepts="),
+        ([row(0)], {}, "only some reports state"),
+        ([row(0), row(3)], {}, "only some reports state"),
+        ([row(number, features=np.ones((2, 6))) for number in range(3)], {}, "features that vary"),
+    ],
+)
+def test_what_cannot_be_fitted_is_refused(rows, settings, message):
+    with pytest.raises(DlossError, match=message):
+        build(rows, **settings)
