@@ -2,7 +2,7 @@
 
     python benchmarks/tagger.py DATA
 
-DATA holds negex/sentences.tsv, openi/reports.csv and openi/labels.csv (see docs/vocabularies.md).
+DATA holds negex/sentences.tsv, openi/reports.csv and openi/labels.csv (see docs/tagger.md).
 """
 
 import argparse

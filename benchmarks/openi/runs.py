@@ -4,7 +4,6 @@ import contextlib
 import gc
 import json
 import shutil
-import time
 from urllib.parse import quote
 
 from arms import CONFIGS, SET_UPS
@@ -48,8 +47,9 @@ class Run:
                 self._generate(config, split)
             gc.collect()
 
-    def training(self):
-        return json.loads((self.folder / "training.json").read_text())
+    def reading(self):
+        """The last `dloss_reading` of its training, if it had the grounding term."""
+        return json.loads((self.folder / "training.json").read_text())["reading"]
 
     def _config(self):
         config = RunConfig.load(CONFIGS / self.set_up.config, **self.set_up.changes, **self.settings)
@@ -63,12 +63,10 @@ class Run:
         )
 
     def _train(self, config):
-        started = time.process_time()
         log = train(config).trainer.state.log_history
         readings = [entry["dloss_reading"] for entry in log if "dloss_reading" in entry]
         with atomic_text(self.folder / "training.json") as stream:
-            seconds = round(time.process_time() - started)
-            json.dump({"cpu_seconds": seconds, "reading": readings[-1] if readings else None}, stream)
+            json.dump({"reading": readings[-1] if readings else None}, stream)
         for checkpoint in self.model.glob("checkpoint-*"):
             shutil.rmtree(checkpoint)
 

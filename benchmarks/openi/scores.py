@@ -46,14 +46,11 @@ class Scores:
         return [row["finding_f1_earned"] for row in self.read()[set_up]["searches"][search]]
 
     def add_arm(self, arm, runs, baselines):
-        entry = self.read().get(arm.set_up, {}).get("arms", {}).get(arm.name) or {
+        entry = {
             "settings": runs[0].settings,
-            "seeds": [{**self._of(run, "test"), **run.training()} for run in runs],
-            "against": {},
+            "seeds": [{**self._of(run, "test"), "reading": run.reading()} for run in runs],
+            "against": {name: self._compared(others, runs) for name, others in baselines.items()},
         }
-        for name, others in baselines.items():
-            if name not in entry["against"]:
-                entry["against"][name] = self._compared(others, runs)
         with self._editing(arm.set_up, "arms") as arms:
             arms[arm.name] = entry
 

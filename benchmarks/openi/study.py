@@ -9,6 +9,8 @@ each core, with OMP_NUM_THREADS=1, and the processes share the runs. WORK holds 
 import argparse
 import contextlib
 import functools
+from dataclasses import replace
+from itertools import takewhile
 from pathlib import Path
 
 import torch
@@ -58,13 +60,13 @@ class Study:
                     run.finish("test", wait=False)
 
     def score(self, arms):
-        """Scores every arm whose runs are finished, against those of its baselines that are."""
+        """Scores each arm on the seeds that it has finished so far."""
         finished = {}
         for arm in arms:
-            if not arm.search or self.scores.has_search(arm.set_up, arm.search):
-                runs = self.runs_of(arm)
-                if all(run.reports("test").exists() for run in runs):
-                    finished[arm.set_up, arm.name] = arm, runs
+            if arm.search and not self.scores.has_search(arm.set_up, arm.search):
+                continue
+            if runs := list(takewhile(lambda run: run.reports("test").exists(), self.runs_of(arm))):
+                finished[arm.set_up, arm.name] = arm, runs
         for arm, runs in finished.values():
             baselines = {
                 name: finished[key][1] for name in arm.against if (key := (arm.set_up, name)) in finished
@@ -82,7 +84,8 @@ def main():
         "--set-ups", nargs="+", choices=SET_UPS, help="default: all, but SmolVLM only on a GPU"
     )
     parser.add_argument("--arms", nargs="+", choices=sorted({arm.name for arm in ARMS}), metavar="ARM")
-    parser.add_argument("--only", choices=["train", "score"], help="score: the arms that are finished so far")
+    parser.add_argument("--seeds", type=int, default=9, help="at most this many for an arm")
+    parser.add_argument("--only", choices=["train", "score"], help="score: the runs that are finished so far")
     parser.add_argument("--scores", type=Path, help="default: WORK/scores.json")
     parser.add_argument("--plot", type=Path, help="a .png file to draw")
     flags = parser.parse_args()
@@ -90,6 +93,7 @@ def main():
         name for name in SET_UPS if torch.cuda.is_available() or name not in NEEDS_A_GPU
     ]
     arms = [arm for arm in ARMS if arm.set_up in set_ups and (not flags.arms or arm.name in flags.arms)]
+    arms = [replace(arm, seeds=min(arm.seeds, flags.seeds)) for arm in arms]
     scores = Scores(flags.work / "scores.json", flags.data / "labels.csv")
     study = Study(flags.data, flags.work, scores)
     if flags.only != "score":

@@ -25,6 +25,7 @@ def test_a_first_version_checkpoint_resumes_whole(tmp_path):
 
     assert trainer.state.global_step == 2
     assert (trainer.diagnostic_config.tau, trainer.diagnostic_config.lambda_pos) == (4, 0.7)
+    assert trainer.state.log_history[-2]["dloss_reading"] == 0.5
     organs = {"pleura": {"effusion": ["effusion"], "pneumothorax": ["pneumothorax"]}}
     assert trainer.concepts == ConceptVocabulary(organs, name="pleura")
     weights = {
