@@ -65,8 +65,8 @@ def _ablation(name, **settings):
     return _whole(f"paper, {name}", settings, search="paper, tuned", against=("CE", "paper, tuned"))
 
 
-def _without(name, **settings):
-    return _whole(f"default, {name}", settings, against=("CE", "default"))
+def _without(name, against="default", **settings):
+    return _whole(f"default, {name}", settings, against=("CE", against))
 
 
 ARMS = [
@@ -78,15 +78,17 @@ ARMS = [
     _whole("paper, tuned", {}, search="paper, tuned"),
     *_baselines("organ rows", 3),
     Arm("organ rows", "default", 3, against=("CE", "weighted CE")),
+    Arm("organ rows", "paper", 3, PAPER),
     _without("no clause", lambda_clause=0),
-    _without("no grounding", lambda_grounding=0),
+    _without("flat clauses", clause_weighting="flat"),
+    # Without grounding the clauses are flat too.
+    _without("no grounding", against="default, flat clauses", lambda_grounding=0),
     _without("no pos and neg", lambda_pos=0, lambda_neg=0),
     _ablation("pos only", lambda_neg=0),
     _ablation("neg only", lambda_pos=0),
     _ablation("pos by max", pos_pooling="max"),
     _ablation("pos by mean", pos_pooling="mean"),
     _ablation("neg by mean", neg_pooling="mean"),
-    _without("flat clauses", clause_weighting="flat"),
     Arm("random projector", "CE", 3, CE, against=()),
     Arm("random projector", "default", 3),
     *_baselines("SmolVLM", 3),

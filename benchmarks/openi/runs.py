@@ -33,6 +33,8 @@ class Run:
         """Without `wait`, raises `filelock.Timeout` if another process has this run."""
         self.folder.mkdir(parents=True, exist_ok=True)
         with FileLock(self.folder / "lock", timeout=-1 if wait else 0):
+            config = self._config()
+            self._check_is_unchanged(config)
             if self.reports(split).exists():
                 return
             print(f"{self.folder}: {split}", flush=True)
@@ -41,7 +43,6 @@ class Run:
                 contextlib.redirect_stdout(log),
                 contextlib.redirect_stderr(log),
             ):
-                config = self._config()
                 if not (self.folder / "training.json").exists():
                     self._train(config)
                 self._generate(config, split)
@@ -61,6 +62,16 @@ class Run:
             disable_tqdm=True,
             **({"features": str(self.features)} if config.reads_features else {}),
         )
+
+    def _check_is_unchanged(self, config):
+        places = ("data", "output_dir", "features")
+        settings = {key: value for key, value in config.settings.items() if key not in places}
+        now, path = {**settings, **config.loss.to_dict()}, self.folder / "settings.json"
+        if not path.exists():
+            with atomic_text(path) as stream:
+                json.dump(now, stream)
+        elif json.loads(path.read_text()) != now:
+            raise SystemExit(f"{self.folder} was trained with other settings. Give --work a new folder.")
 
     def _train(self, config):
         log = train(config).trainer.state.log_history

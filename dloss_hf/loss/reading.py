@@ -57,18 +57,17 @@ class Reading:
     def clause_weights(self, log_mass: Tensor, scored: ScoredPositions, targets: TargetBatch) -> Tensor:
         """[B, T]: a clause counts as far as the image raises its finding's mass above the usual one.
 
-        A row with no grounding position keeps its `token_weight`.
+        An answer with no grounding position keeps its `token_weight`.
         """
         finding, device = targets["finding"], log_mass.device
         mass = log_mass.new_zeros(finding.numel()).index_add(0, scored.pair_target, log_mass.detach().exp())
         lift = mass.view_as(finding) / (self._usual_mass.to(device)[finding] + _LEAST_MASS)
         factor = (_FACTOR_PER_LIFT * (lift - 1)).clamp(0, _LARGEST_FACTOR)
         weight = (targets["weight"] * factor * (self.value >= READING_NEEDED).to(device))[..., None]
-        first, last, ending = targets["clause"][..., None].unbind(dim=2)
+        spans = targets["clause"].unflatten(2, (2, 2))[..., None]
         columns = torch.arange(targets["token_weight"].shape[1], device=device)
-        applies = ((first <= columns) & (columns <= last)) | (columns == ending)
-        is_grounded = (targets["term"] == Term.GROUNDING).any(dim=1, keepdim=True)
-        return torch.where(is_grounded, (weight * applies).amax(dim=1), targets["token_weight"])
+        applies = ((spans[:, :, :, 0] <= columns) & (columns < spans[:, :, :, 1])).any(dim=2)
+        return torch.where(applies.any(dim=1), (weight * applies).amax(dim=1), targets["token_weight"])
 
     def has_begun(self) -> bool:
         """False where no report has a grounding position."""

@@ -28,7 +28,7 @@ class TargetBatch(TypedDict):
     positions: Tensor  # [B, M, T] bool
     term: Tensor  # [B, M] long: a `Term`
     finding: Tensor  # [B, M] long: for a finding at the grounding position, its concept's number; else -1
-    clause: Tensor  # [B, M, 3] long: a grounded finding's first and last clause column, and its report's end
+    clause: Tensor  # [B, M, 4] long: the columns [start, stop) of a grounded clause, and of the report's end
     weight: Tensor  # [B, M]: sample weight * concept weight; in the paper's terms, over the report's total
     token_weight: Tensor  # [B, T]: the clause term's flat weight on each label's own -log P
     label_weight: Tensor  # [B, T]: each label's weight in cross-entropy

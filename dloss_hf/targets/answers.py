@@ -27,12 +27,7 @@ class Answer:
     ends: np.ndarray  # [n]: where each of those ends in `text`
     prompt_end: int | None  # the column of the prompt's last token, where the grounding term may use it
     begins_example: bool  # only images come before it: no masked prompt and no marker
-
-    @property
-    def ending(self) -> int | None:
-        """The column of the token after the text. A truncated answer has none."""
-        index = np.searchsorted(self.ends, len(self.text.rstrip())) + 1
-        return int(self.positions[index]) if index < len(self.positions) else None
+    ending: range = range(0)  # the columns after its text, up to the stop token; a truncated one has none
 
     def covering(self, start: int, end: int) -> np.ndarray:
         """The columns of the tokens that spell `text[start:end]`."""
@@ -102,9 +97,15 @@ class AnswerFinder:
                     ends,
                     prompt_end + at if grounds else None,
                     is_unmarked or follows_image,
+                    self._ending(example, columns, pieces, at),
                 )
             )
         return answers or silences[:1]  # A lone end token teaches saying nothing, and is no truncation.
+
+    def _ending(self, example: _Example, columns: list[int], pieces: list[str], at: int) -> range:
+        after_text = columns[max(index for index, piece in enumerate(pieces) if piece.strip()) + 1 :]
+        stops = [column for column in after_text if example.ids[column] in self._markers.stop_ids]
+        return range(after_text[0] + at, stops[0] + at + 1) if stops else range(0)
 
     def _spans(self, example: _Example) -> tuple[list[Span], bool]:
         """The answers' token ranges, and whether nothing at all sets them apart from a prompt."""

@@ -134,4 +134,5 @@ def _merged(answers: Sequence[Answer]) -> Answer:
         text="\n\n".join(answer.text for answer in answers),
         positions=np.concatenate([answer.positions for answer in answers]),
         ends=np.concatenate([answer.ends + at for answer, at in zip(answers, offsets, strict=True)]),
+        ending=answers[-1].ending,
     )

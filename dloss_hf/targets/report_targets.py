@@ -63,6 +63,9 @@ def report_targets(
 
     is_in_doubt = columns.supported is None and any(mention.status == UNCERTAIN for mention in mentions)
     grounded = findings or ({} if is_in_doubt else supported)
+    if columns.supported == {} and columns.unsupported and all(m.status != UNCERTAIN for m in mentions):
+        # Labels that only rule findings out: without its normal studies, grounding learns that all are ill.
+        grounded = {concept: 1.0 for concept in _stated(mentions, True, False) if concept[1] == NORMAL}
     in_scope = ((owner, name) for owner in organs for name in vocabulary.organs[owner] if name != NORMAL)
     watched = {concept: 1.0 for concept in in_scope if concept not in grounded}
     return ReportTargets(supported, unsupported, grounded, clauses, only_within, watched)

@@ -26,7 +26,7 @@ class _Targets:
     applies: np.ndarray  # [m, n] bool
     weights: np.ndarray  # [m]
     findings: np.ndarray  # [m]: a `TargetBatch`'s `finding`
-    clauses: np.ndarray  # [m, 3]: and its `clause`
+    clauses: np.ndarray  # [m, 4]: and its `clause`
 
 
 class TargetEncoder:
@@ -63,10 +63,8 @@ class TargetEncoder:
             for concept, span in report.targets.clauses.items() if targets else ():
                 weight = report.sample_weight * report.targets.supported[concept]
                 # A sentence with several findings counts once: added up, its start would drown the rest.
-                np.maximum.at(token_weight[row], answer.covering(*span), weight)
-                # If only going on to a finding were weighted, and not stopping, reports would loop.
-                if (ending := answer.ending) is not None:
-                    np.maximum.at(token_weight[row], ending, weight)
+                # Stopping is weighted too: if only going on to a finding were, reports would loop.
+                np.maximum.at(token_weight[row], [*answer.covering(*span), *answer.ending], weight)
 
         # One report never has more targets than this, so only rows that hold several change the shapes.
         capacity = 2 * len(self._ids)
@@ -75,7 +73,7 @@ class TargetEncoder:
         positions = np.zeros((height, slots, length), dtype=bool)
         term = np.zeros((height, slots), dtype=np.int64)
         finding = np.full((height, slots), -1, dtype=np.int64)
-        clause = np.full((height, slots, 3), -1, dtype=np.int64)
+        clause = np.zeros((height, slots, 4), dtype=np.int64)
         weights = np.zeros((height, slots), dtype=np.float32)
         for row, groups in enumerate(by_row):
             used = slice(0, 0)
@@ -152,10 +150,10 @@ class TargetEncoder:
 
 
 def _clause_columns(report: Report, answer: Answer, concepts: WeightedConcepts, term: Term) -> np.ndarray:
-    """[m, 3], with -1 where there is no such column."""
-    columns = np.full((len(concepts), 3), -1, dtype=np.int64)
+    """[m, 4]: where each finding's clause starts and stops, and the report's ending."""
+    columns = np.zeros((len(concepts), 4), dtype=np.int64)
     for index, concept in enumerate(concepts if term == Term.GROUNDING else ()):
         if span := report.targets.clauses.get(concept):
             covered, ending = answer.covering(*span), answer.ending
-            columns[index] = covered[0], covered[-1], -1 if ending is None else ending
+            columns[index] = covered[0], covered[-1] + 1, ending.start, ending.stop
     return columns

@@ -1,4 +1,4 @@
-"""The reading and the clause weights of docs/loss.md, with lists and loops. It shares no code with the package."""
+"""The reading and the clause weights of docs/loss.md, in loops. It shares no code with the package."""
 
 import math
 from collections import defaultdict

@@ -44,7 +44,7 @@ def test_its_model_gives_the_loss_that_the_release_computed():
     # Unseen features, so that the loss is far from 0 and depends on every weight.
     rows = [{"features": vectors(4), "prompt": "Describe the liver.", "text": text} for text in LEARNT]
     assert model(**ReportCollator(tokenizer, model.config)(rows)).loss.item() == pytest.approx(
-        0.54286, rel=1e-4
+        0.91082, rel=1e-4
     )
 
 

@@ -5,6 +5,8 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from dloss_hf import ConceptVocabulary, DiagnosticDataCollator, DiagnosticLossConfig, DlossError
+from dloss_hf.loss import reading as measure
+from dloss_hf.loss.scores import find_scored_positions
 from tests.loss.twin import GROUNDING, SUPPORTED, UNSUPPORTED
 from tests.targets.real_tokenizers import NAMES, SMOLLM, load
 
@@ -183,3 +185,25 @@ def test_shared_tokens_count_once_in_the_clauses_and_so_does_the_end_token():
     truncated = [1.0] * clause + [0.0] * (len(ids) - clause)
     assert Reading(ids).targets["token_weight"].tolist() == truncated
     assert Reading([*ids, tokenizer.eos_token_id]).targets["token_weight"].tolist() == [*truncated, 1.0]
+
+
+def test_white_space_before_the_end_token_is_part_of_stopping():
+    ids = load(SMOLLM).encode("An effusion.\n")
+    assert Reading(ids).targets["token_weight"][-2:].tolist() == [0, 0]
+    assert Reading([*ids, load(SMOLLM).eos_token_id]).targets["token_weight"][-3:].tolist() == [0, 1, 1]
+
+
+@pytest.mark.parametrize(("text", "grounded"), [("The heart is normal.", ["normal"]), (REPORT, [])])
+def test_labels_that_only_rule_findings_out_ground_a_normal_report(text, grounded):
+    reading = Reading(chat(QUESTION, text), image=True, supported=[], unsupported=["pneumothorax"])
+    assert list(reading.texts(GROUNDING)) == grounded
+
+
+def test_while_the_first_answer_waits_a_later_one_keeps_its_flat_clause():
+    reading = Reading(chat(QUESTION, "An effusion.", "More?", "Cardiomegaly."), image=True)
+    targets = {name: tensor[None] for name, tensor in reading.targets.items()}
+    scored = find_scored_positions(reading.labels[None], targets)
+    log_mass = torch.zeros(len(scored.pair_target))
+    weights = measure.Reading(4, torch.device("cpu")).clause_weights(log_mass, scored, targets)
+    assert reading.text(reading.targets["token_weight"] > 0) == "An effusionCardiomegaly"
+    assert reading.text(weights[0] > 0) == "Cardiomegaly"

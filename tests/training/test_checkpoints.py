@@ -98,10 +98,10 @@ def checkpoint(tmp_path_factory):
 def test_a_checkpoint_holds_the_versioned_config_and_vocabulary(checkpoint):
     assert DiagnosticLossConfig.from_pretrained(checkpoint) == runs.config()
     assert ConceptVocabulary.from_pretrained(checkpoint) == ConceptVocabulary.from_pretrained("chest-xray")
-    assert [json.loads(path.read_text())["format_version"] for path in checkpoint.glob("dloss_*.json")] == [
-        1,
-        1,
-    ]
+    versions = {
+        path.stem: json.loads(path.read_text())["format_version"] for path in checkpoint.glob("dloss_*")
+    }
+    assert versions == {"dloss_config": 1, "dloss_fingerprints": 1, "dloss_reading": 1}
 
 
 def test_other_loss_settings_are_reported(checkpoint, tmp_path):

@@ -10,6 +10,7 @@ from PIL import Image
 from dloss_hf import DiagnosticDataCollator, DiagnosticSFTTrainer, DlossError
 from dloss_hf.models.tiny import save_tiny_model
 from dloss_hf.models.tiny_tokenizer import train_tokenizer
+from tests.loss import twin
 from tests.training import families, runs
 from tests.training.runs import IN_FOURS
 
@@ -62,8 +63,12 @@ def test_a_prompt_left_in_the_labels_counts_in_cross_entropy_alone(tmp_path):
     expected, model = families.build("llama"), families.build("llama")
     terms = runs.hand_terms(expected)
     batch = families.Collator("llama")(families.ROWS)
+    report_labels = (batch["labels"] != -100).sum()
     batch["labels"] = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
-    runs.descend(expected, terms["loss"] - terms["ce"] + expected(**batch).loss)
+    # The clause term shares cross-entropy's divisor, so its weight against a report's token is unchanged.
+    terms["clause"] *= report_labels / (batch["labels"][:, 1:] != -100).sum()
+    del terms["loss"]
+    runs.descend(expected, expected(**batch).loss + twin.added_loss(terms, runs.config()))
     sft(model, tmp_path, conversations("messages"), **IN_FOURS).train()
     runs.assert_same_weights(model, expected)
 

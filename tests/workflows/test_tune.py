@@ -36,6 +36,7 @@ def config(tmp_path_factory):
     write_rows(table, rows)
     save_tiny_model(folder / "model", SENTENCES, image_size=IMAGE_SIZE, seed=0)
     settings = {"data": table, "model": folder / "model", "concepts": "chest-xray", "lora_r": 0}
+    settings["clause_weighting"] = "flat"  # These runs are too short for the clause term to wait.
     training = {"num_train_epochs": 2, "learning_rate": 0.005, "disable_tqdm": True}
     RunConfig(settings | training).save(folder / "run.yaml")
     return folder / "run.yaml"

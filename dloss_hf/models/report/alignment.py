@@ -3,6 +3,7 @@
 A random projector needs more reports than a small study has before a pretrained decoder reads through it.
 """
 
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -52,15 +53,30 @@ def align_projector(
     # Rare findings are raised part of the way: wholly standardised, their noise would drown the rest.
     targets = (targets - targets.mean(dim=0)) / (targets.var(dim=0) + 0.01) ** 0.25
     penalty = _PENALTY * features.var(dim=0).sum() * torch.eye(features.shape[1])
-    classifier = torch.linalg.solve(features.T @ features + penalty, features.T @ targets)
+    solved = torch.linalg.solve(features.T @ features + penalty, features.T)
+    classifier = solved @ targets
+    _warn_if_blind(targets, features @ classifier, leverage=(features * solved.T).sum(dim=1))
 
     words = _word_embeddings(model, tokenizer, sample, vocabulary, findings)
-    weight = classifier @ (words - words.mean(dim=0))
+    weight = classifier @ (words - words.mean(dim=0) if len(words) > 1 else words)
     size = model.embedding_scale * _SIZE_IN_EMBEDDINGS
     weight *= size / (features @ weight).square().mean().sqrt().clamp(min=1e-12)
     usual_word = (stated.sum(dim=0) / stated.sum()).double() @ words
     projector.output.weight.copy_(weight.T)
     projector.output.bias.copy_(usual_word - centre.double() @ weight)
+
+
+def _warn_if_blind(targets: Tensor, fitted: Tensor, leverage: Tensor) -> None:
+    """`targets` and `fitted` are [rows, findings], and `leverage` is [rows]."""
+    left_out = (fitted - leverage[:, None] * targets) / (1 - leverage[:, None])
+    agreement = (left_out * targets).sum(dim=1)
+    if agreement.mean() <= 2 * agreement.std() / len(agreement) ** 0.5:
+        warnings.warn(
+            "The features do not predict the findings of rows that are left out of the fit. The aligned "
+            "projector can only memorise, and dloss_reading will mistake that for seeing. Check that the "
+            "features belong to these rows, or use another encoder.",
+            stacklevel=4,
+        )
 
 
 def _stated(examples: Sequence[Example], vocabulary: ConceptVocabulary) -> Iterator[set[tuple[str, str]]]:

@@ -42,10 +42,25 @@ def nearest_words(model, tokenizer):
     return torch.cosine_similarity(projected[:, None], words[None], dim=2).argmax(dim=1).tolist()
 
 
+@pytest.mark.filterwarnings("error:The features do not predict")
 @pytest.mark.parametrize("standardize", [True, False])
 def test_a_new_scan_is_projected_onto_the_word_of_its_finding(standardize):
     rows = [row(number) for number in range(90)]
     assert nearest_words(*build(rows, standardize_features=standardize)) == [0, 1, 2]
+
+
+def test_features_that_can_only_be_memorised_draw_a_warning():
+    rows = [row(n, features=np.random.default_rng(n).normal(size=(2, 200))) for n in range(90)]
+    with pytest.warns(UserWarning, match="do not predict the findings"):
+        build(rows)
+
+
+def test_a_vocabulary_of_one_finding_still_passes_the_image_on():
+    rows = [row(number) for number in range(90)]
+    model, tokenizer = build(rows, concepts=ConceptVocabulary({"chest": {"effusion": ["effusion"]}}))
+    batch = ReportCollator(tokenizer, model.config).prompts([row(300), row(301)])
+    stated, unstated = model.eval().projector(batch["features"], batch["feature_mask"])[::4]
+    assert (stated - unstated) @ model.get_input_embeddings().weight[tokenizer.encode("effusion")[0]] > 0
 
 
 def test_a_rows_own_labels_override_its_text():

@@ -37,7 +37,9 @@ def test_the_loss_is_the_stock_decoder_s_on_embeddings_joined_by_hand(decoder):
 @pytest.mark.parametrize("projector", PROJECTORS)
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_padding_changes_no_logit_and_no_report(tmp_path, family, projector):
-    model, collator = built(ROWS, decoder=save_decoder(tmp_path, family), projector=projector)
+    model, collator = built(
+        ROWS, decoder=save_decoder(tmp_path, family), projector=projector, concepts="abdominal-ct"
+    )
     together = nudge(model)(**collator(ROWS)).logits
     for index, row in enumerate(ROWS):
         (alone,) = model(**collator([row])).logits
