@@ -95,7 +95,7 @@ class ConceptVocabulary:
 
     def tag(self, text: str, organ: str | None = None) -> list[Mention]:
         """The mentions in `text`, in order. `organ` owns wording that names no organ ("Unremarkable")."""
-        _check_report(text)
+        check_report(text)
         organ = None if organ is None else self.find_organ(organ)
         if self._tagger is None:
             return tag_text(text, self._lexicon, organ)
@@ -107,7 +107,7 @@ class ConceptVocabulary:
 
     def organ_spans(self, text: str) -> list[tuple[str, int, int]]:
         """Each (organ, start, end) where `text` names an organ or a part of it."""
-        _check_report(text)
+        check_report(text)
         return find_organs(text, self._lexicon)
 
     def language_warning(self, texts: Iterable[str]) -> str | None:
@@ -305,11 +305,11 @@ def _either(names: Sequence[str]) -> str:
     return f"{', '.join(quoted[:-1])} or {quoted[-1]}"
 
 
-def _check_report(text: str) -> None:
+def check_report(text: str, limit: int = MAX_REPORT_CHARS) -> None:
     if not isinstance(text, str):
         raise DlossError(f"A report must be text, not a {type(text).__name__}.")
-    if len(text) > MAX_REPORT_CHARS:
+    if len(text) > limit:
         raise DlossError(
-            f"The report has {len(text):,} characters, and the limit is {MAX_REPORT_CHARS:,}. "
+            f"The report has {len(text):,} characters, and the limit is {limit:,}. "
             "Check that it is one report."
         )

@@ -6,8 +6,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from dloss_hf.concepts.mention import ABSENT, NORMAL, PRESENT, UNCERTAIN
-from dloss_hf.concepts.vocabulary import ConceptVocabulary, as_vocabulary
-from dloss_hf.files.errors import DlossError
+from dloss_hf.concepts.vocabulary import ConceptVocabulary, as_vocabulary, check_report
 from dloss_hf.reports.sections import FINDINGS, IMPRESSION, Sentence, current_sentences
 from dloss_hf.reports.sentence_reading import Reading
 from dloss_hf.reports.statements import SentenceFacts, Statement, read_sentence
@@ -37,13 +36,7 @@ def split_report(text: str, concepts: str | Path | ConceptVocabulary) -> list[Or
 
 
 def check_length(text: str) -> None:
-    if not isinstance(text, str):
-        raise DlossError(f"A report must be text, not a {type(text).__name__}.")
-    if len(text) > MAX_REPORT_CHARACTERS:
-        raise DlossError(
-            f"The report has {len(text):,} characters, and the limit is {MAX_REPORT_CHARACTERS:,}. "
-            "Check that it is one report."
-        )
+    check_report(text, MAX_REPORT_CHARACTERS)
 
 
 def organ_row(organ: str, statements: Sequence[Statement]) -> OrganRow:
