@@ -19,7 +19,8 @@ class SetUp:
 ORGAN_ROWS = {
     "organ_rows": True,
     "prompt": "{organ}",
-    "per_device_train_batch_size": 48,
+    "undescribed_organs": "empty",
+    "per_device_train_batch_size": 96,
     "num_train_epochs": 4,
 }
 SET_UPS = {

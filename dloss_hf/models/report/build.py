@@ -14,7 +14,7 @@ from dloss_hf.concepts.vocabulary import ConceptVocabulary, as_vocabulary
 from dloss_hf.files.errors import DlossError
 from dloss_hf.imaging.store import FeatureStore
 from dloss_hf.models.loading import loading
-from dloss_hf.models.report.alignment import align_projector
+from dloss_hf.models.report.alignment import align_projector, findings_of
 from dloss_hf.models.report.collator import Example, features_of, prompt_of
 from dloss_hf.models.report.config import ReportConfig
 from dloss_hf.models.report.model import ReportModel
@@ -61,6 +61,7 @@ def build_report_model(
         raise DlossError(f"lora_r must be 0 or more, not {lora_r}.")
     if projector == "aligned" and concepts is None:
         raise DlossError("The aligned projector is fitted to a vocabulary's findings. Add concepts=.")
+    vocabulary = as_vocabulary(concepts) if projector == "aligned" and concepts is not None else None
     mean, deviation = _feature_statistics(examples, store)
     config = ReportConfig(
         feature_size=mean.shape[1],
@@ -68,6 +69,7 @@ def build_report_model(
         resampler_tokens=resampler_tokens,
         statistics_rows=len(mean) if standardize_features else 0,
         feature_dropout=feature_dropout,
+        aligned_findings=0 if vocabulary is None else len(findings_of(vocabulary)),
     )
     if decoder == SMALL_DECODER:
         texts = (text for example in examples for text in (prompt_of(example), example["text"]))
@@ -101,8 +103,8 @@ def build_report_model(
     if standardize_features:
         model.projector.mean.copy_(torch.from_numpy(mean))
         model.projector.deviation.copy_(torch.from_numpy(deviation))
-    if projector == "aligned" and concepts is not None:
-        align_projector(model, tokenizer, examples, store, as_vocabulary(concepts))
+    if vocabulary is not None:
+        align_projector(model, tokenizer, examples, store, vocabulary)
     return model.train(), tokenizer
 
 

@@ -19,6 +19,7 @@ class ReportConfig(PretrainedConfig):
     `lora` holds the arguments of PEFT's `LoraConfig`.
     `statistics_rows` is 0 for no standardisation, 1 for one mean and deviation a channel, or else the
     fixed number of feature vectors, each with its own.
+    `aligned_findings` counts the aligned projector's scores. At 0 that projector is one linear layer.
     """
 
     model_type = "dloss_report"
@@ -36,6 +37,7 @@ class ReportConfig(PretrainedConfig):
         base_sample: list[float] | None = None,
         lora: dict[str, Any] | None = None,
         format_version: int = FORMAT_VERSION,
+        aligned_findings: int = 0,
         **kwargs: Any,
     ) -> None:
         if format_version > FORMAT_VERSION:
@@ -55,6 +57,7 @@ class ReportConfig(PretrainedConfig):
         self.feature_size = feature_size
         self.projector = projector
         self.resampler_tokens = resampler_tokens
+        self.aligned_findings = aligned_findings
         self.statistics_rows = statistics_rows
         self.feature_dropout = feature_dropout
         self.base_decoder = base_decoder

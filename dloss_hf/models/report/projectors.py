@@ -29,6 +29,9 @@ class Projector(nn.Module):
         inner = config.feature_size
         if config.projector == "mlp":
             self.hidden, inner = nn.Sequential(nn.Linear(inner, width), nn.GELU()), width
+        elif config.aligned_findings:
+            classifier = nn.Linear(inner, config.aligned_findings).requires_grad_(False)
+            self.hidden, inner = nn.Sequential(classifier, nn.ReLU()), config.aligned_findings
         elif config.projector == "resampler":
             self.resampler, inner = Resampler(inner, config.resampler_tokens), _RESAMPLER_WIDTH
         self.output = nn.Linear(inner, width)
@@ -46,7 +49,7 @@ class Projector(nn.Module):
         features = self.dropout(features)
         if self.is_aligned:
             pooled = features.sum(dim=1) / feature_mask.sum(dim=1, keepdim=True)
-            return self.output(pooled).repeat_interleave(ALIGNED_TOKENS, dim=0)
+            return self.output(self.hidden(pooled)).repeat_interleave(ALIGNED_TOKENS, dim=0)
         if self.resampler is None:
             return self.output(self.hidden(features[feature_mask]))
         return self.output(self.resampler(features, feature_mask)).flatten(0, 1)

@@ -13,6 +13,7 @@ from dloss_hf import (
     ReportModel,
     build_report_model,
 )
+from dloss_hf.models.report.config import ReportConfig
 
 FINDINGS = ["effusion", "nodule", "fracture"]
 VOCABULARY = ConceptVocabulary({"chest": {name: [name] for name in FINDINGS}})
@@ -49,6 +50,27 @@ def test_a_new_scan_is_projected_onto_the_word_of_its_finding(standardize):
     assert nearest_words(*build(rows, standardize_features=standardize)) == [0, 1, 2]
 
 
+def passed_scores(model, rows):
+    pooled = torch.stack([torch.tensor(own["features"]).float().mean(dim=0) for own in rows])
+    return model.projector.hidden(pooled) > 0
+
+
+def test_twice_as_many_scores_pass_as_the_reports_state_findings():
+    rows = [row(number) for number in range(90)]
+    passed = passed_scores(build(rows, standardize_features=False)[0], rows)
+    assert passed.sum().item() == pytest.approx(180, abs=1)  # one score lies on the threshold
+    assert all(passed[number, number % 3] for number in range(90))
+
+
+def test_an_organ_row_counts_only_its_own_organs_scores():
+    vocabulary = ConceptVocabulary(
+        {"chest": {name: [name] for name in FINDINGS}, "liver": {"cyst": ["cyst"], "mass": ["mass"]}}
+    )
+    rows = [row(number, organ="chest") for number in range(90)]
+    model, _ = build(rows, concepts=vocabulary, standardize_features=False)
+    assert passed_scores(model, rows)[:, :3].sum().item() == pytest.approx(180, abs=1)
+
+
 def test_features_that_can_only_be_memorised_draw_a_warning():
     rows = [row(n, features=np.random.default_rng(n).normal(size=(2, 200))) for n in range(90)]
     with pytest.warns(UserWarning, match="do not predict the findings"):
@@ -71,7 +93,7 @@ def test_a_rows_own_labels_override_its_text():
 def test_the_fitted_weights_are_frozen_and_still_saved(tmp_path):
     rows = [row(number) for number in range(30)]
     model, tokenizer = build(rows)
-    fitted = model.projector.output.weight.clone()
+    fitted = {name: weight.clone() for name, weight in model.projector.state_dict().items()}
     trainer = DiagnosticTrainer(
         model=model,
         args=TrainingArguments(
@@ -85,7 +107,19 @@ def test_the_fitted_weights_are_frozen_and_still_saved(tmp_path):
     )
     trainer.train()
     trainer.save_model()
-    assert torch.equal(ReportModel.from_pretrained(tmp_path).projector.output.weight, fitted)
+    loaded = ReportModel.from_pretrained(tmp_path).projector.state_dict()
+    assert [name for name in fitted if not torch.equal(loaded[name], fitted[name])] == ["output.bias"]
+
+
+def test_a_saved_projector_of_one_linear_layer_still_opens(tmp_path):
+    model, _ = build([row(number) for number in range(30)])
+    settings = model.config.to_dict()
+    del settings["aligned_findings"]
+    linear = ReportModel(ReportConfig.from_dict(settings))
+    linear.save_pretrained(tmp_path)
+    features, output = torch.randn(1, 5, 6), linear.projector.output
+    projected = ReportModel.from_pretrained(tmp_path).projector(features, torch.ones(1, 5, dtype=torch.bool))
+    assert torch.allclose(projected[0], output.weight @ features[0].mean(dim=0) + output.bias, atol=1e-6)
 
 
 @pytest.mark.parametrize(
