@@ -98,7 +98,13 @@ def _modules_beside(parent: nn.Module, known: list[nn.Module]) -> Iterator[nn.Mo
 
 def _decoder_pattern(model: Any, targets: Sequence[str] | None) -> str:
     """A pattern over full names, since a bare `q_proj` would adapt the vision tower too."""
-    decoder, head = _decoder(model), model.get_output_embeddings()
+    decoder = _decoder(model)
+    names = "|".join(map(re.escape, layers_to_adapt(decoder, model.get_output_embeddings(), targets)))
+    return rf"{re.escape(_name_of(decoder, model))}\.(.*\.)?({names})"
+
+
+def layers_to_adapt(decoder: nn.Module, head: nn.Module | None, targets: Sequence[str] | None) -> list[str]:
+    """The short names in `targets`, checked, or those of every linear layer but the head."""
     layers = {
         name.rpartition(".")[2]
         for name, module in decoder.named_modules()
@@ -110,8 +116,7 @@ def _decoder_pattern(model: Any, targets: Sequence[str] | None) -> str:
                 f"lora_targets: the decoder has no linear layer {target!r}. "
                 f"It has {', '.join(sorted(layers))}."
             )
-    names = "|".join(re.escape(name) for name in sorted(targets or layers))
-    return rf"{re.escape(_name_of(decoder, model))}\.(.*\.)?({names})"
+    return sorted(targets or layers)
 
 
 def _checked_modules(model: nn.Module, names: Sequence[str]) -> list[str]:

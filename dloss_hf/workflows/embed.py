@@ -80,11 +80,11 @@ def embed_missing(
         store = FeatureStore(out) if is_store(out) else None
         if store is not None:
             stored = EmbedSettings.from_record(store.record).to_record(None)
-            _check_same_encoder(out, stored, embedder.settings.to_record(None))
+            check_same_encoder(out, stored, embedder.settings.to_record(None))
         digests, failures, changed = _plan(wanted, store, replace_changed)
         reused = len(wanted) - len(digests) - len(failures)
         if store is not None and digests:
-            _check_same_encoder(out, {"weights": store.record["weights"]}, embedder.record)
+            check_same_encoder(out, {"weights": store.record["weights"]}, embedder.record)
         if changed:
             remove_scans(out, {(scan.id, scan.organ) for scan in changed})
         embedded = _embed(digests, embedder, out, store, failures) if digests else 0
@@ -149,14 +149,19 @@ def _locked(out: Path) -> Iterator[None]:
                     out.rmdir()
 
 
-def _check_same_encoder(out: Path, stored: Mapping[str, Any], asked: Mapping[str, Any]) -> None:
+def check_same_encoder(
+    out: Path,
+    stored: Mapping[str, Any],
+    asked: Mapping[str, Any],
+    fix: str = "Use its settings, or a new folder.",
+) -> None:
     differences = [
-        f"{name} {value}, not {asked[name]}" for name, value in stored.items() if value != asked[name]
+        f"{name} {value}, not {asked.get(name)}" for name, value in stored.items() if value != asked.get(name)
     ]
     if differences:
         raise DlossError(
             f"{out} holds features from another encoder or preprocessing: it has {'; '.join(differences)}. "
-            "Use its settings, or a new folder."
+            f"{fix}"
         )
 
 

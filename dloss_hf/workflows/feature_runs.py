@@ -1,7 +1,7 @@
 """Runs on frozen features, in which a projector and a decoder learn."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +19,12 @@ from dloss_hf.models.loading import loading
 from dloss_hf.models.report.build import build_report_model
 from dloss_hf.models.report.collator import ReportCollator
 from dloss_hf.models.report.model import ReportModel
-from dloss_hf.workflows.embed import EmbedResult, embed_missing
+from dloss_hf.workflows.embed import EmbedResult, check_same_encoder, embed_missing
 from dloss_hf.workflows.examples import Example
 from dloss_hf.workflows.run_config import RunConfig
 from dloss_hf.workflows.saved_run import SavedRun
+
+_OTHER_STORE = "Give --features another folder."
 
 
 def training_features(
@@ -44,7 +46,8 @@ def training_features(
         # A store inside the output folder is this run's own, so it follows the table.
         return embed_missing(scans, embedder, folder, replace_changed=not config.features.features)
     store = FeatureStore(folder)
-    _check_made_alike(store, {**config.embedding.to_record(None), "weights": store.record["weights"]})
+    asked = {**config.embedding.to_record(None), "weights": store.record["weights"]}
+    check_same_encoder(folder, store.record, asked, _OTHER_STORE)
     return EmbedResult(store)
 
 
@@ -56,7 +59,7 @@ def generation_features(
     scans = _scans(examples)
     if is_store(folder):
         store = FeatureStore(folder)
-        _check_made_alike(store, saved.features)
+        check_same_encoder(folder, store.record, saved.features, _OTHER_STORE)
         if not (scans := _to_embed_or_check(store, scans)):
             return EmbedResult(store)
     embedder = Embedder.from_record(saved.features, device=device, trust_remote_code=trust_remote_code)
@@ -154,16 +157,3 @@ def _to_embed_or_check(store: FeatureStore, scans: Sequence[Scan]) -> list[Scan]
     if store.record["encoder"] == PRECOMPUTED:
         scans = [scan for scan in scans if scan.paths[0].suffix.lower() in FEATURE_SUFFIXES]
     return [scan for scan in scans if not store.has(scan.id) or scan.paths[0].exists()]
-
-
-def _check_made_alike(store: FeatureStore, record: Mapping[str, Any]) -> None:
-    differences = [
-        f"{name} {value}, not {record.get(name)}"
-        for name, value in store.record.items()
-        if value != record.get(name)
-    ]
-    if differences:
-        raise DlossError(
-            f"{store.path} holds features from another encoder or preprocessing: it has "
-            f"{'; '.join(differences)}. Give --features another folder."
-        )

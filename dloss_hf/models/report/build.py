@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM, AutoTokenizer
 from transformers.pytorch_utils import Conv1D
 
@@ -14,6 +13,7 @@ from dloss_hf.concepts.vocabulary import ConceptVocabulary, as_vocabulary
 from dloss_hf.files.errors import DlossError
 from dloss_hf.imaging.store import FeatureStore
 from dloss_hf.models.loading import loading
+from dloss_hf.models.lora import layers_to_adapt
 from dloss_hf.models.report.alignment import align_projector, findings_of
 from dloss_hf.models.report.collator import Example, features_of, prompt_of
 from dloss_hf.models.report.config import ReportConfig
@@ -92,11 +92,12 @@ def build_report_model(
         tokenizer.chat_template = None
         if lora_r:
             config.base_decoder = str(Path(decoder).resolve()) if Path(decoder).is_dir() else decoder
+            head = language_model.get_output_embeddings()
             config.lora = {
                 "r": lora_r,
                 "lora_alpha": lora_alpha,
                 "lora_dropout": lora_dropout,
-                "target_modules": _lora_targets(language_model, lora_targets),
+                "target_modules": layers_to_adapt(language_model, head, lora_targets),
                 "fan_in_fan_out": any(isinstance(module, Conv1D) for module in language_model.modules()),
             }
     model = ReportModel(config, language_model)
@@ -142,17 +143,3 @@ def _check_causal(model: Any, name: str) -> None:
         raise DlossError(
             f"{name!r} reads ahead, so it is no causal decoder. Give one such as Qwen, Llama or GPT-2."
         )
-
-
-def _lora_targets(model: Any, wanted: Sequence[str] | None) -> list[str]:
-    layers = {
-        name.rpartition(".")[2]
-        for name, module in model.named_modules()
-        if isinstance(module, nn.Linear | Conv1D) and module is not model.get_output_embeddings()
-    }
-    if unknown := sorted(set(wanted or ()) - layers):
-        raise DlossError(
-            f"lora_targets: the decoder has no linear layer {unknown[0]!r}. It has "
-            f"{', '.join(sorted(layers))}."
-        )
-    return sorted(wanted or layers)
