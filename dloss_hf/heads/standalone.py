@@ -11,7 +11,7 @@ from dloss_hf.files.errors import DlossError
 from dloss_hf.heads.alignment import aligned_logits, require_logits
 from dloss_hf.heads.dense import dense_scores
 from dloss_hf.loss.config import DiagnosticLossConfig
-from dloss_hf.loss.objective import log_masses, term_means, weigh_terms
+from dloss_hf.loss.objective import as_divisor, log_masses, term_means, weigh_terms
 from dloss_hf.loss.scores import find_scored_positions, predicted_labels
 from dloss_hf.loss.target_batch import TargetBatch
 
@@ -66,6 +66,6 @@ def diagnostic_loss(
         torch.as_tensor(own if given is None else given).to(device)
         for given, own in [(num_examples, batch["examples"].sum()), (num_labels, scored.is_label.sum())]
     )
-    divisors = (torch.where(total > 0, total, 1) for total in totals)
+    divisors = map(as_divisor, totals)
     log_mass = log_masses(scores, scored, batch, config)
     return weigh_terms(term_means(log_mass, scores, scored, batch, config, *divisors), config)

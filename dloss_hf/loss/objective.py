@@ -63,6 +63,11 @@ def term_means(
     )
 
 
+def as_divisor(total: Tensor) -> Tensor:
+    """One for a total of zero, whose sums are zero too."""
+    return torch.where(total > 0, total, 1.0)
+
+
 def weigh_terms(terms: Tensor, config: DiagnosticLossConfig) -> Tensor:
     """The scalar that `terms` [4] add to cross-entropy."""
     pos, neg, clause, grounding = terms.unbind()

@@ -1,6 +1,7 @@
 """What the parts of the trainer share."""
 
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from dloss_hf.concepts.vocabulary import ConceptVocabulary
 from dloss_hf.loss.config import DiagnosticLossConfig
@@ -16,6 +17,10 @@ class TrainerPart(_Trainer):
 
     concepts: ConceptVocabulary
     diagnostic_config: DiagnosticLossConfig
+
+    def _checkpoint_folder(self, trial: Any) -> Path:
+        """Where Trainer is about to save this step."""
+        return Path(self._get_output_dir(trial)) / f"checkpoint-{self.state.global_step}"
 
     def _say(self, *lines: str) -> None:
         if self.is_world_process_zero():

@@ -47,8 +47,7 @@ class CheckpointPart(DataPart):
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         if self.args.should_save:
             # While an older checkpoint of this step is overwritten, it must not look whole.
-            folder = Path(self._get_output_dir(trial)) / f"checkpoint-{self.state.global_step}"
-            (folder / checkpoints.STATE_FILE).unlink(missing_ok=True)
+            (self._checkpoint_folder(trial) / checkpoints.STATE_FILE).unlink(missing_ok=True)
         super()._save_checkpoint(model, trial)
 
     def _save_rng_state(self, output_dir: str) -> None:

@@ -42,9 +42,8 @@ class ReadingPart(LogPart):
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         if self._reading and self.args.should_save:
-            folder = Path(self._get_output_dir(trial)) / f"checkpoint-{self.state.global_step}"
             state = {"vocabulary": self.concepts.fingerprint(), **self._reading.state()}
-            write_versioned(folder / READING_FILE, _KIND, _VERSION, state)
+            write_versioned(self._checkpoint_folder(trial) / READING_FILE, _KIND, _VERSION, state)
         super()._save_checkpoint(model, trial)
 
     def _warn_if_clause_never_started(self) -> None:

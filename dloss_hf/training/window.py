@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dloss_hf.loss.objective import as_divisor
 from dloss_hf.loss.target_batch import IGNORE_INDEX, TARGETS_KEY
 
 WINDOW_KEY = "window"
@@ -23,11 +24,11 @@ class Window:
     trainer_divides: bool = False
 
     def label_total(self, shifted: bool) -> Tensor:
-        return _one_for_zero(self.labels[int(shifted)])
+        return as_divisor(self.labels[int(shifted)])
 
     @property
     def example_total(self) -> Tensor:
-        return _one_for_zero(self.examples)
+        return as_divisor(self.examples)
 
     @property
     def backward_scale(self) -> int:
@@ -58,7 +59,3 @@ def attach_window(
     window = Window(labels, summed[2], len(batches), processes, trainer_divides)
     for batch in batches:
         batch[TARGETS_KEY] = {**batch[TARGETS_KEY], WINDOW_KEY: window}
-
-
-def _one_for_zero(total: Tensor) -> Tensor:
-    return torch.where(total > 0, total, 1.0)
