@@ -27,7 +27,7 @@ SET_UPS = {
     "whole reports": SetUp("openi-small.yaml"),
     "organ rows": SetUp("openi-small.yaml", ORGAN_ROWS, max_new_tokens=48, batch_size=256),
     "random projector": SetUp("openi-small.yaml", {"projector": "linear", "feature_dropout": 0.5}),
-    "SmolLM2": SetUp("openi-smollm2.yaml", max_new_tokens=96, batch_size=32),
+    "SmolLM2": SetUp("openi-smollm2.yaml", max_new_tokens=96),
     "SmolVLM": SetUp("openi-smolvlm.yaml", batch_size=32),
 }
 NEEDS_A_GPU = {"SmolVLM"}
