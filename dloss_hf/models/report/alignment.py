@@ -41,8 +41,7 @@ def align_projector(
     store: FeatureStore | None,
     vocabulary: ConceptVocabulary,
 ) -> None:
-    order = np.random.default_rng(0).permutation(len(examples))[:_MOST_EXAMPLES].tolist()
-    sample, findings = [examples[index] for index in order], findings_of(vocabulary)
+    sample, findings = _sample(examples, vocabulary), findings_of(vocabulary)
     projector: Any = model.projector
     stated, in_scope = _targets(sample, vocabulary, findings)
     vectors = (torch.tensor(features_of(example, store)) for example in sample)
@@ -53,6 +52,7 @@ def align_projector(
             f"{vocabulary.name!r} that only some reports state. Check it, or use another projector."
         )
     features = features.double()
+    _warn_if_blind(features, stated.double(), in_scope)
     weight, bias = _ridge(features, stated.double())
     scores = features @ weight + bias
     # Weak scores are cut off: their noise tells one scan from another, which invites memorising.
@@ -67,15 +67,32 @@ def align_projector(
     projector.output.bias.copy_((stated.sum(dim=0) / stated.sum()).double() @ words)
 
 
+def _sample(examples: Sequence[Example], vocabulary: ConceptVocabulary) -> list[Example]:
+    """A row that the loss is told to pass over is no evidence that its findings are absent."""
+    sample = []
+    for index in np.random.default_rng(0).permutation(len(examples))[:_MOST_EXAMPLES].tolist():
+        columns = read_row_columns(example := examples[index], vocabulary)
+        if columns.sample_weight and not columns.supported == columns.unsupported == {}:
+            sample.append(example)
+    if not sample:
+        raise DlossError(
+            "The aligned projector has no row to be fitted on: each has a sample_weight of 0, or empty "
+            "supported and unsupported lists. Label some rows, or use another projector."
+        )
+    return sample
+
+
 def _ridge(features: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     """From [rows, width] and [rows, findings] to the weight [width, findings] and the bias [findings]."""
     centre, rates = features.mean(dim=0), targets.mean(dim=0)
-    features, targets = features - centre, targets - rates
-    penalty = _PENALTY * features.var(dim=0).sum() * torch.eye(features.shape[1])
-    solved = torch.linalg.solve(features.T @ features + penalty, features.T)
-    weight = solved @ targets
-    _warn_if_blind(targets, features @ weight, leverage=(features * solved.T).sum(dim=1))
+    weight = _ridge_operator(features - centre) @ (targets - rates)
     return weight, rates - centre @ weight
+
+
+def _ridge_operator(centred: Tensor) -> Tensor:
+    """From features [rows, width] to the [width, rows] that turns centred targets into weights."""
+    penalty = _PENALTY * centred.var(dim=0).sum().clamp(min=1e-12) * torch.eye(centred.shape[1])
+    return torch.linalg.solve(centred.T @ centred + penalty, centred.T)
 
 
 def _cut(scores: Tensor, stated: int) -> Tensor:
@@ -83,16 +100,26 @@ def _cut(scores: Tensor, stated: int) -> Tensor:
     return scores.kthvalue(max(len(scores) - math.ceil(_PASSED_PER_STATED * stated), 1)).values
 
 
-def _warn_if_blind(targets: Tensor, fitted: Tensor, leverage: Tensor) -> None:
-    """`targets` and `fitted` are [rows, findings], and `leverage` is [rows]."""
-    left_out = (fitted - leverage[:, None] * targets) / (1 - leverage[:, None])
+def _warn_if_blind(features: Tensor, targets: Tensor, in_scope: Tensor) -> None:
+    """`features` is [rows, width], and the others are [rows, findings]."""
+    # Neither a row's own copy nor its organ may pass for a prediction.
+    distinct = np.unique(torch.cat([features, in_scope], dim=1).numpy(), axis=0, return_index=True)[1]
+    features, targets = features[distinct], targets[distinct]
+    organs = in_scope[distinct].unique(dim=0, return_inverse=True)[1]
+    for organ in organs.unique():
+        for values in (features, targets):
+            values[organs == organ] -= values[organs == organ].mean(dim=0)
+    operator = _ridge_operator(features)
+    leverage = (features * operator.T).sum(dim=1, keepdim=True)
+    left_out = (features @ (operator @ targets) - leverage * targets) / (1 - leverage)
     agreement = (left_out * targets).sum(dim=1)
-    if agreement.mean() <= 2 * agreement.std() / len(agreement) ** 0.5:
+    # Each pair of rows counts twice, so three of these errors are about two true ones.
+    if agreement.mean() <= 3 * agreement.std() / len(agreement) ** 0.5:
         warnings.warn(
             "The features do not predict the findings of rows that are left out of the fit. The aligned "
             "projector can only memorise, and dloss_reading will mistake that for seeing. Check that the "
             "features belong to these rows, or use another encoder.",
-            stacklevel=5,
+            stacklevel=4,
         )
 
 
@@ -104,7 +131,7 @@ def _targets(
     for example in examples:
         columns = read_row_columns(example, vocabulary)
         supported = report_targets(example["text"], columns, vocabulary, "reference").supported
-        stated.append([finding in supported for finding in findings])
+        stated.append([supported.get(finding, 0) > 0 for finding in findings])
         in_scope.append([columns.organ in (None, organ) for organ, _ in findings])
     return torch.tensor(stated), torch.tensor(in_scope)
 

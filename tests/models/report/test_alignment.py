@@ -71,10 +71,30 @@ def test_an_organ_row_counts_only_its_own_organs_scores():
     assert passed_scores(model, rows)[:, :3].sum().item() == pytest.approx(180, abs=1)
 
 
-def test_features_that_can_only_be_memorised_draw_a_warning():
+@pytest.mark.parametrize("copies", [1, 2])
+def test_features_that_can_only_be_memorised_draw_a_warning(copies):
     rows = [row(n, features=np.random.default_rng(n).normal(size=(2, 200))) for n in range(90)]
     with pytest.warns(UserWarning, match="do not predict the findings"):
-        build(rows)
+        build(rows * copies)
+
+
+@pytest.mark.parametrize("noise", [0, 1])
+def test_features_that_tell_only_the_organ_draw_a_warning(noise):
+    organs = {"chest": {name: [name] for name in FINDINGS}, "liver": {"cyst": ["cyst"]}}
+    rows = [row(n, organ="chest") for n in range(90)]
+    rows += [row(n, organ="liver", text="A cyst." if n % 2 else "No cyst.") for n in range(90)]
+    for n, own in enumerate(rows):
+        own["features"] = noise * np.random.default_rng(n).normal(size=(2, 50)) + (own["organ"] == "liver")
+    with pytest.warns(UserWarning, match="do not predict the findings"):
+        build(rows, concepts=ConceptVocabulary(organs))
+
+
+@pytest.mark.parametrize("columns", [{"sample_weight": 0}, {"supported": [], "unsupported": []}])
+def test_rows_that_the_loss_passes_over_are_not_fitted(columns):
+    rows = [row(number) for number in range(90)]
+    wrong = [row(number, features=row(number + 1)["features"], **columns) for number in range(200)]
+    alone, mixed = (build(own, standardize_features=False)[0].projector for own in (rows, rows + wrong))
+    torch.testing.assert_close(mixed.hidden.state_dict(), alone.hidden.state_dict())
 
 
 def test_a_vocabulary_of_one_finding_still_passes_the_image_on():
@@ -126,6 +146,7 @@ def test_a_saved_projector_of_one_linear_layer_still_opens(tmp_path):
     ("rows", "settings", "message"),
     [
         ([row(0), row(1)], {"concepts": None}, "Add concepts="),
+        ([row(0, sample_weight=0)], {}, "no row to be fitted on"),
         ([row(0)], {}, "only some reports state"),
         ([row(0), row(3)], {}, "only some reports state"),
         ([row(number, features=np.ones((2, 6))) for number in range(3)], {}, "features that vary"),
