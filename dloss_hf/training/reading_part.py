@@ -16,7 +16,7 @@ class ReadingPart(LogPart):
     _reading: Reading | None = None
 
     def _start_reading(self, checkpoint: str | None) -> None:
-        self._reading, self._has_started_clause = None, False
+        self._reading, self._said_clause_is_on = None, False
         if self.diagnostic_config.lambda_grounding:
             self._reading = Reading(sum(map(len, self.concepts.organs.values())), self.args.device)
             if checkpoint and (path := Path(checkpoint, READING_FILE)).is_file():
@@ -32,9 +32,15 @@ class ReadingPart(LogPart):
     def _measured(self) -> dict[str, float]:
         if not self._reading or self._reading.value.isnan():
             return {}
-        if self.diagnostic_config.clause_waits and self._has_read() and not self._has_started_clause:
-            self._has_started_clause = True
-            self._say(f"By step {self.state.global_step} the model reads the image. The clause term is on.")
+        is_on = bool(self._reading.value >= READING_NEEDED)
+        if self.diagnostic_config.clause_waits and is_on != self._said_clause_is_on:
+            self._said_clause_is_on = is_on
+            self._say(
+                f"By step {self.state.global_step} the model reads the image. The clause term is on."
+                if is_on
+                else f"By step {self.state.global_step} dloss_reading has fallen under {READING_NEEDED}. "
+                "The clause term waits again."
+            )
         return {"dloss_reading": self._reading.value.item()}
 
     def _has_read(self) -> bool:

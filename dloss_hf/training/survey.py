@@ -120,7 +120,8 @@ class Survey:
 
     def _grounding_lines(self) -> list[str]:
         config = self._collator.config
-        if config.lambda_grounding and all(answer.prompt_end is None for answer in self._answers):
+        ungrounded = sum(answer.prompt_end is None for answer in self._answers)
+        if config.lambda_grounding and ungrounded == len(self._answers):
             return [
                 "The grounding term is idle: no answer follows an image and a prompt in the same sequence."
                 + " So the clause term cannot wait for it, and is on from the start." * config.clause_waits
@@ -128,6 +129,8 @@ class Survey:
         if config.clause_waits:
             return [
                 f"The clause term waits until the model reads the image: a dloss_reading of {READING_NEEDED}."
+                + f" It cannot wait in {ungrounded} of {len(self._answers)} sampled answers, which do not "
+                "follow an image and a prompt." * bool(ungrounded)
             ]
         return []
 

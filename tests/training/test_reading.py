@@ -1,6 +1,9 @@
-import pytest
+import re
 
-from dloss_hf import DiagnosticLossConfig
+import pytest
+import torch
+
+from dloss_hf import DiagnosticLossConfig, ReportCollator
 from dloss_hf.loss import reading
 from tests.training import families, runs, seeing
 
@@ -49,6 +52,16 @@ def test_a_resumed_run_goes_on_with_its_reading(step, tmp_path):
     runs.assert_same_weights(*weights)
 
 
+@pytest.mark.filterwarnings("ignore:The clause term never started")
+def test_the_log_says_when_the_clause_term_stops(tmp_path, monkeypatch, capsys):
+    values = iter([0.5, 0.1, 0.1, 0.5])
+    monkeypatch.setattr(reading.Reading, "end_step", lambda self, _: self.value.fill_(next(values, 0.5)))
+    data = seeing.rows()
+    seeing.trainer(*seeing.build(data), data, tmp_path, max_steps=4).train()
+    said = re.findall(r"By step (\d) .*The clause term (is on|waits again)", capsys.readouterr().out)
+    assert said == [("1", "is on"), ("2", "waits again"), ("4", "is on")]
+
+
 def test_a_model_that_cannot_see_the_findings_never_gets_the_clause_term(tmp_path):
     data = seeing.rows(1920, is_blind=True)
     trainer = seeing.trainer(
@@ -76,3 +89,24 @@ def test_without_a_grounding_position_clauses_are_flat_from_the_start(family, tm
     assert runs.hand_step(expected, family)["clause"] > 0
     runs.assert_same_weights(model, expected)
     assert "cannot wait for it" in capsys.readouterr().out
+
+
+def test_the_log_counts_the_answers_whose_clauses_cannot_wait(tmp_path, capsys):
+    data = seeing.rows(16)
+    model, tokenizer = seeing.build(data)
+
+    def two_turns(rows):
+        batch = ReportCollator(tokenizer, model.config)(rows)
+        for name in ("input_ids", "attention_mask", "labels"):
+            batch[name] = batch[name].repeat(1, 2)
+        batch["placeholder_mask"] = torch.cat([mask := batch["placeholder_mask"], torch.zeros_like(mask)], 1)
+        return batch
+
+    given = {"train_dataset": data, "processing_class": tokenizer, "concepts": seeing.VOCABULARY}
+    given["data_collator"] = two_turns
+    trainer = runs.trainer(
+        model, tmp_path, loss=seeing.LOSS, given=given, max_steps=1, remove_unused_columns=False
+    )
+    with pytest.warns(UserWarning, match="too short to tell"):
+        trainer.train()
+    assert "It cannot wait in 16 of 32 sampled answers" in capsys.readouterr().out
