@@ -79,7 +79,6 @@ ARMS = [
     _whole("paper, tuned", {}, search="paper, tuned"),
     *_baselines("organ rows", 3),
     Arm("organ rows", "default", 3, against=("CE", "weighted CE")),
-    Arm("organ rows", "paper", 3, PAPER),
     _without("no clause", lambda_clause=0),
     _without("flat clauses", clause_weighting="flat"),
     # Without grounding the clauses are flat too.

@@ -100,7 +100,8 @@ def main():
         study.embed()
         study.train(arms)
     if flags.only != "train":
-        study.score(arms)
+        # Every arm, or scoring a part would drop its baselines and its other seeds.
+        study.score([arm for arm in ARMS if arm.set_up in set_ups])
         print(tables(scores.read()))
         if flags.scores:
             scores.copy_to(flags.scores)
