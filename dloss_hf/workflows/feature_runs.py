@@ -3,13 +3,15 @@
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import torch
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, TrainingArguments
 
 from dloss_hf.concepts.vocabulary import ConceptVocabulary
 from dloss_hf.files.errors import DlossError
+from dloss_hf.files.progress import with_progress
 from dloss_hf.imaging.embedder import Embedder
 from dloss_hf.imaging.feature_files import FEATURE_SUFFIXES
 from dloss_hf.imaging.scans import Scan
@@ -19,8 +21,10 @@ from dloss_hf.models.loading import loading
 from dloss_hf.models.report.build import build_report_model
 from dloss_hf.models.report.collator import ReportCollator
 from dloss_hf.models.report.model import ReportModel
+from dloss_hf.models.report.reading_warmup import warm_up_reading
 from dloss_hf.workflows.embed import EmbedResult, check_same_encoder, embed_missing
 from dloss_hf.workflows.examples import Example
+from dloss_hf.workflows.processes import say
 from dloss_hf.workflows.run_config import RunConfig
 from dloss_hf.workflows.saved_run import SavedRun
 
@@ -118,6 +122,25 @@ def start(
         trust_remote_code=lora.trust_remote_code,
     )
     return model, ReportCollator(tokenizer, model.config, store, max_report_tokens=saved.max_report_tokens)
+
+
+def warm_up(
+    model: Any,
+    collator: ReportCollator,
+    examples: Sequence[Example],
+    vocabulary: ConceptVocabulary,
+    steps: int,
+    arguments: TrainingArguments,
+) -> None:
+    """Every process takes the same steps, so none waits for another."""
+    model.to(arguments.device)
+    taken = warm_up_reading(
+        model, collator, examples, vocabulary, steps=steps, rate=arguments.learning_rate, seed=arguments.seed
+    )
+    losses = list(with_progress(taken, "Reading warm-up", steps) if arguments.process_index == 0 else taken)
+    tenth = max(steps // 10, 1)
+    first, last = fmean(losses[:tenth]), fmean(losses[-tenth:])
+    say(arguments, f"The reading warm-up's loss went from {first:.2f} to {last:.2f}.")
 
 
 def load(

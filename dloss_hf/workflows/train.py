@@ -87,6 +87,10 @@ def prepare_run(config: RunConfig, *, callbacks: Sequence[TrainerCallback] = ())
         model, collator = feature_runs.start(config, data.of(TRAIN), store, saved, data.vocabulary)
     check_prompts(data.examples, collator.tokenizer)
     _say_what_was_read(arguments, data, collator.tokenizer, saved)
+    # A checkpoint's weights have had their warm-up.
+    steps = config.features.reading_warmup_steps
+    if steps and not checkpoint_to_resume(folder, arguments.resume_from_checkpoint):
+        feature_runs.warm_up(model, collator, data.of(TRAIN), data.vocabulary, steps, arguments)
     trainer = DiagnosticTrainer(
         model=model,
         args=arguments,

@@ -43,16 +43,23 @@ class Projector(nn.Module):
 
     def forward(self, features: torch.Tensor, feature_mask: torch.Tensor) -> torch.Tensor:
         """`features` [B, N, F] and bool `feature_mask` [B, N] give one row a placeholder, [P, width]."""
-        self._check_shape(features)
-        features = (features.to(self.mean.dtype) - self.mean) / self.deviation
-        features = features.masked_fill(~feature_mask[..., None], 0).to(self.output.weight.dtype)
-        features = self.dropout(features)
         if self.is_aligned:
-            pooled = features.sum(dim=1) / feature_mask.sum(dim=1, keepdim=True)
-            return self.output(self.hidden(pooled)).repeat_interleave(ALIGNED_TOKENS, dim=0)
+            scores = self.finding_scores(features, feature_mask)
+            return self.output(scores).repeat_interleave(ALIGNED_TOKENS, dim=0)
+        features = self._prepared(features, feature_mask)
         if self.resampler is None:
             return self.output(self.hidden(features[feature_mask]))
         return self.output(self.resampler(features, feature_mask)).flatten(0, 1)
+
+    def finding_scores(self, features: torch.Tensor, feature_mask: torch.Tensor) -> torch.Tensor:
+        """The aligned projector's, [B, findings], from `features` [B, N, F] and `feature_mask` [B, N]."""
+        total = self._prepared(features, feature_mask).sum(dim=1)
+        return self.hidden(total / feature_mask.sum(dim=1, keepdim=True))
+
+    def _prepared(self, features: torch.Tensor, feature_mask: torch.Tensor) -> torch.Tensor:
+        self._check_shape(features)
+        features = (features.to(self.mean.dtype) - self.mean) / self.deviation
+        return self.dropout(features.masked_fill(~feature_mask[..., None], 0).to(self.output.weight.dtype))
 
     def _check_shape(self, features: torch.Tensor) -> None:
         rows, size = self.mean.shape
