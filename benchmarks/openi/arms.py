@@ -71,8 +71,8 @@ def _without(name, against="default", **settings):
 
 
 ARMS = [
-    Arm("SmolLM2", "default", 1),
-    Arm("SmolLM2", "CE", 1, CE, against=()),
+    Arm("SmolLM2", "default", 2),
+    Arm("SmolLM2", "CE", 2, CE, against=()),
     *_baselines("whole reports", 9),
     Arm("whole reports", "default", 9, against=("CE", "weighted CE", "paper, tuned")),
     _whole("paper", PAPER),
