@@ -9,7 +9,7 @@ from tempfile import TemporaryDirectory
 
 from dloss_hf.files.errors import DlossError
 from dloss_hf.files.versioned import read_versioned, write_versioned
-from dloss_hf.workflows.demo_data import IMAGE_SIZE, SENTENCES, write_demo_table
+from dloss_hf.workflows.demo.drawings import IMAGE_SIZE, SENTENCES, write_demo_table
 from dloss_hf.workflows.phantom import write_phantoms
 
 __all__ = ["chest_xrays", "ct_studies", "tiny_model"]

@@ -11,6 +11,7 @@ LAYERS = [
     "evaluation",
     "training",
     "models",
+    "data",
     "imaging",
     "heads",
     "targets",

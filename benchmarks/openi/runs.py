@@ -11,9 +11,9 @@ from filelock import FileLock
 
 from dloss_hf.files.atomic import atomic_text
 from dloss_hf.models.generation import Decoding
-from dloss_hf.workflows.generate import GenerateOptions, assembled_path, generate
-from dloss_hf.workflows.run_config import RunConfig
-from dloss_hf.workflows.train import train
+from dloss_hf.workflows.generate.job import GenerateOptions, assembled_path, generate
+from dloss_hf.workflows.train.config import RunConfig
+from dloss_hf.workflows.train.job import train
 
 
 class Run:

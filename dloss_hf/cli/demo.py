@@ -6,7 +6,7 @@ from contextlib import redirect_stdout
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from dloss_hf.workflows.demo import DemoResult
+    from dloss_hf.workflows.demo.job import DemoResult
 
 
 def run(argv: list[str]) -> None:
@@ -22,7 +22,7 @@ def run(argv: list[str]) -> None:
 
     from transformers.utils.logging import disable_progress_bar
 
-    from dloss_hf.workflows.demo import STEPS, run_demo
+    from dloss_hf.workflows.demo.job import STEPS, run_demo
 
     disable_progress_bar()
     with redirect_stdout(sys.stderr):  # Trainer's log, so that standard output holds the result alone
@@ -36,8 +36,8 @@ def run(argv: list[str]) -> None:
 
 
 def _print_counts(result: "DemoResult") -> None:
-    from dloss_hf.workflows.demo import ARMS
-    from dloss_hf.workflows.demo_data import FINDINGS
+    from dloss_hf.workflows.demo.drawings import FINDINGS
+    from dloss_hf.workflows.demo.job import ARMS
 
     print(
         f"\nGENERATED DATA: {len(result.studies)} drawn test images. The two arms differ in the loss alone.\n"

@@ -62,7 +62,7 @@ def run(argv: list[str]) -> None:
     if not settings.encoder:
         raise DlossError("Name an encoder with --encoder, such as facebook/dinov2-small, or give --preset.")
 
-    from dloss_hf.workflows.embed_table import read_scans
+    from dloss_hf.workflows.embed.table import read_scans
 
     scans, without_file = read_scans(
         flags.table or flags.data,
@@ -73,7 +73,7 @@ def run(argv: list[str]) -> None:
     )
 
     from dloss_hf.imaging.embedder import Embedder
-    from dloss_hf.workflows.embed import embed_missing
+    from dloss_hf.workflows.embed.job import embed_missing
 
     embedder = Embedder(settings, device=flags.device, trust_remote_code=flags.trust_remote_code)
     result = embed_missing(scans, embedder, flags.out, replace_changed=flags.replace_changed)

@@ -42,7 +42,7 @@ def run(argv: list[str]) -> None:
     flags = vars(_parser().parse_args(argv))
 
     from dloss_hf.models.generation import Decoding
-    from dloss_hf.workflows.generate import GenerateOptions, generate
+    from dloss_hf.workflows.generate.job import GenerateOptions, generate
 
     def given(kind: type) -> dict:
         return {item.name: flags[item.name] for item in fields(kind) if flags.get(item.name) is not None}

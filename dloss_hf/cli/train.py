@@ -1,7 +1,7 @@
 """`dloss-hf train`."""
 
 from dloss_hf.cli.plain_warnings import plain_warnings
-from dloss_hf.workflows.run_config import config_from_flags, run_parser
+from dloss_hf.workflows.train.config import config_from_flags, run_parser
 
 
 @plain_warnings()
@@ -14,7 +14,7 @@ def run(argv: list[str]) -> None:
     )
     config = config_from_flags(parser.parse_args(argv))
 
-    from dloss_hf.workflows.train import train
+    from dloss_hf.workflows.train.job import train
 
     trainer = train(config).trainer
     if trainer.is_world_process_zero():

@@ -4,7 +4,7 @@ import argparse
 
 from dloss_hf.cli.plain_warnings import plain_warnings
 from dloss_hf.evaluation.metric_names import DEFAULT_METRICS
-from dloss_hf.workflows.run_config import RunParser, config_from_flags, run_parser
+from dloss_hf.workflows.train.config import RunParser, config_from_flags, run_parser
 
 
 def _parser() -> RunParser:
@@ -39,8 +39,8 @@ def run(argv: list[str]) -> None:
 
     from dloss_hf.evaluation.terminal import print_comparison, print_ranking, print_warnings
     from dloss_hf.models.generation import Decoding
-    from dloss_hf.workflows.tune import Search, TuneOptions
-    from dloss_hf.workflows.tune_grid import parse_grid
+    from dloss_hf.workflows.tune.grid import parse_grid
+    from dloss_hf.workflows.tune.search import Search, TuneOptions
 
     options = TuneOptions(
         grid=parse_grid(given.get("grid", ())),

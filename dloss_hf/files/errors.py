@@ -10,6 +10,11 @@ class DlossError(ValueError):
     """Bad input or an unsupported setup. The message names the cause and the fix."""
 
 
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise DlossError(message)
+
+
 def did_you_mean(name: str, valid: Iterable[str]) -> str:
     """A sentence that offers the nearest valid name, with a leading space; empty if there is none."""
     by_folded = {candidate.casefold(): candidate for candidate in valid}

@@ -1,7 +1,5 @@
-"""Prompts that quote a row's columns, and the chat format that a model expects around them."""
+"""The default prompts, and the chat format that a model expects around them."""
 
-from collections.abc import Mapping
-from string import Formatter
 from typing import Any
 
 from dloss_hf.files.errors import DlossError
@@ -10,26 +8,6 @@ REPORT_PROMPT = "Write the findings of this radiology study."
 ORGAN_PROMPT = "Write the findings for the {organ}."
 
 _ANSWER = "\ue000"  # A private-use character stands in for the answer, so that it can be found again.
-
-
-class PromptTemplate:
-    """Text in which `{name}` quotes a column. A name may hold spaces and dots; `{{` is a brace."""
-
-    def __init__(self, text: str) -> None:
-        self.text = text
-        try:
-            self._parts = [
-                (literal, f"{name}:{suffix}" if suffix else name)
-                for literal, name, suffix, _ in Formatter().parse(text)
-            ]
-        except ValueError as error:
-            raise DlossError(
-                f"The prompt cannot be read: {error}. Quote a column as {{name}} and double any other brace."
-            ) from error
-        self.columns = list(dict.fromkeys(name for _, name in self._parts if name is not None))
-
-    def fill(self, values: Mapping[str, str]) -> str:
-        return "".join(literal + ("" if name is None else values[name]) for literal, name in self._parts)
 
 
 class ChatFormat:

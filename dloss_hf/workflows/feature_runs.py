@@ -10,6 +10,7 @@ import torch
 from transformers import AutoTokenizer, TrainingArguments
 
 from dloss_hf.concepts.vocabulary import ConceptVocabulary
+from dloss_hf.data.examples import Example
 from dloss_hf.files.errors import DlossError
 from dloss_hf.files.progress import with_progress
 from dloss_hf.imaging.embedder import Embedder
@@ -22,11 +23,10 @@ from dloss_hf.models.report.build import build_report_model
 from dloss_hf.models.report.collator import ReportCollator
 from dloss_hf.models.report.model import ReportModel
 from dloss_hf.models.report.reading_warmup import warm_up_reading
-from dloss_hf.workflows.embed import EmbedResult, check_same_encoder, embed_missing
-from dloss_hf.workflows.examples import Example
+from dloss_hf.workflows.embed.job import EmbedResult, check_same_encoder, embed_missing
 from dloss_hf.workflows.processes import say
-from dloss_hf.workflows.run_config import RunConfig
 from dloss_hf.workflows.saved_run import SavedRun
+from dloss_hf.workflows.train.config import RunConfig
 
 _OTHER_STORE = "Give --features another folder."
 

@@ -8,14 +8,14 @@ import torch
 from peft import PeftConfig, PeftModel
 from transformers.utils import find_adapter_config_file
 
+from dloss_hf.data.examples import Example
+from dloss_hf.data.scan_cells import check_images_open, check_scans_exist
 from dloss_hf.files.errors import DlossError
 from dloss_hf.models.image_collator import ImageCollator
 from dloss_hf.models.loading import load_processor, load_vision_language_model, loading
 from dloss_hf.models.lora import add_lora
-from dloss_hf.workflows.examples import Example
 from dloss_hf.workflows.options import ModelOptions
 from dloss_hf.workflows.saved_run import SavedRun
-from dloss_hf.workflows.scan_cells import check_images_open, check_scans_exist
 
 
 def check_images(examples: Sequence[Example]) -> None:

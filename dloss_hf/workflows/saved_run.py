@@ -9,7 +9,7 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from dloss_hf.files.errors import DlossError
 from dloss_hf.files.versioned import read_versioned, write_versioned
-from dloss_hf.workflows.output_folder import remove_run
+from dloss_hf.workflows.train.output_folder import remove_run
 
 RUN_FILE = "dloss_run.json"
 _VERSION = 1

@@ -7,13 +7,14 @@ from typing import Any
 
 from dloss_hf.concepts.mention import NORMAL
 from dloss_hf.concepts.vocabulary import ConceptVocabulary, as_vocabulary
+from dloss_hf.data.examples import Example, ExampleReader, describe_skipped, fill_prompts, naming_row
+from dloss_hf.data.organ_examples import split_into_organs, undescribed_organs
+from dloss_hf.data.prompt_template import PromptTemplate
+from dloss_hf.data.splits import TEST, TRAIN, VALIDATION, check_splits_are_apart, hold_out
 from dloss_hf.files.errors import DlossError
-from dloss_hf.models.prompts import ORGAN_PROMPT, REPORT_PROMPT, PromptTemplate, control_token_ids
+from dloss_hf.models.prompts import ORGAN_PROMPT, REPORT_PROMPT, control_token_ids
 from dloss_hf.targets.label_files import LabelFile
-from dloss_hf.workflows.examples import Example, ExampleReader, describe_skipped, fill_prompts, naming_row
 from dloss_hf.workflows.options import Columns, DataOptions
-from dloss_hf.workflows.organ_examples import split_into_organs, undescribed_organs
-from dloss_hf.workflows.splits import TEST, TRAIN, VALIDATION, check_splits_are_apart, hold_out
 
 
 @dataclass

@@ -6,8 +6,8 @@ import pytest
 from dloss_hf import DiagnosticLossConfig
 from dloss_hf.cli.main import main
 from dloss_hf.concepts.vocabulary import ConceptVocabulary
-from dloss_hf.workflows import demo
-from dloss_hf.workflows.demo_data import FINDINGS, write_demo_table
+from dloss_hf.workflows.demo import job as demo
+from dloss_hf.workflows.demo.drawings import FINDINGS, write_demo_table
 from tests.workflows.tiny_runs import logged, read_jsonl
 
 

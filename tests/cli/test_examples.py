@@ -9,7 +9,7 @@ from pathlib import Path
 import huggingface_hub.constants
 import pytest
 
-from dloss_hf.workflows.run_config import RunConfig
+from dloss_hf.workflows.train.config import RunConfig
 from tests.workflows import tiny_runs
 
 EXAMPLES = Path(__file__).parents[2] / "examples"

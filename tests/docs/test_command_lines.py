@@ -13,7 +13,7 @@ from io import StringIO
 import pytest
 
 from dloss_hf.cli.main import _COMMANDS, main
-from dloss_hf.workflows.run_config import RunParser, config_from_flags
+from dloss_hf.workflows.train.config import RunParser, config_from_flags
 from tests.docs.pages import ROOT, each_page
 
 FLAG = re.compile(r"(?<![\w-])--[a-z][\w-]*")

@@ -9,6 +9,7 @@ import yaml
 
 import dloss_hf
 from dloss_hf.concepts.vocabulary import BUNDLED, MAX_REPORT_CHARS
+from dloss_hf.data.scan_cells import MAX_IMAGES_PER_ROW
 from dloss_hf.evaluation.bootstrap import MAX_RESAMPLES
 from dloss_hf.evaluation.predictions import MAX_CHARACTERS
 from dloss_hf.files import table_columns
@@ -18,8 +19,7 @@ from dloss_hf.imaging.images import MAX_PIXELS
 from dloss_hf.imaging.volumes import MAX_VOXELS
 from dloss_hf.reports.organ_rows import MAX_REPORT_CHARACTERS
 from dloss_hf.training.model_card import _CITATION
-from dloss_hf.workflows.scan_cells import MAX_IMAGES_PER_ROW
-from dloss_hf.workflows.tune_grid import MAX_TRIALS
+from dloss_hf.workflows.tune.grid import MAX_TRIALS
 from tests.docs.pages import ROOT, Page, quoted
 from tests.test_layout import LAYERS
 

@@ -4,10 +4,10 @@ import transformers as hf
 from PIL import Image
 
 from dloss_hf import DlossError
+from dloss_hf.data.prompt_template import PromptTemplate
 from dloss_hf.models.generation import Decoding, generate_reports
 from dloss_hf.models.image_collator import ImageCollator
 from dloss_hf.models.loading import load_processor, load_vision_language_model
-from dloss_hf.models.prompts import PromptTemplate
 from dloss_hf.models.tiny import save_tiny_model
 from dloss_hf.models.tiny_tokenizer import train_tokenizer
 from tests.training import families

@@ -21,7 +21,7 @@ from dloss_hf.imaging.scans import Scan
 from dloss_hf.imaging.settings import EmbedSettings
 from dloss_hf.imaging.store import FeatureStore
 from dloss_hf.imaging.volumes import load_volume
-from dloss_hf.workflows.embed import embed_missing
+from dloss_hf.workflows.embed.job import embed_missing
 from tests.imaging.builders import LPS, RAS, save_vision_model, save_volume, small_scan
 
 ENCODER = """

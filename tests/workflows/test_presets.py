@@ -6,8 +6,8 @@ from dloss_hf import DlossError
 from dloss_hf.imaging.settings import PACKAGED_ENCODERS
 from dloss_hf.models.report.model import ReportModel
 from dloss_hf.workflows.presets import PRESET_NAMES, load_preset
-from dloss_hf.workflows.run_config import RunConfig
-from dloss_hf.workflows.train import prepare_run
+from dloss_hf.workflows.train.config import RunConfig
+from dloss_hf.workflows.train.job import prepare_run
 from tests.models.report.builders import save_decoder
 
 # LoRA's rank, alpha and dropout, its number of layer kinds, and the two lambdas, from the authors' configs.

@@ -6,8 +6,8 @@ import pytest
 from dloss_hf import DlossError
 from dloss_hf.loss.config import DiagnosticLossConfig
 from dloss_hf.workflows.presets import PRESET_NAMES, load_preset
-from dloss_hf.workflows.run_config import RunConfig, config_from_flags, run_parser
 from dloss_hf.workflows.run_flags import all_groups
+from dloss_hf.workflows.train.config import RunConfig, config_from_flags, run_parser
 
 
 def from_flags(*flags):

@@ -8,9 +8,9 @@ import pytest
 from PIL import Image
 
 from dloss_hf import ConceptVocabulary, DlossError
+from dloss_hf.data.organ_examples import assemble_report, split_into_organs
 from dloss_hf.files.tables import write_jsonl
-from dloss_hf.workflows.organ_examples import assemble_report, split_into_organs
-from dloss_hf.workflows.run_config import RunConfig
+from dloss_hf.workflows.train.config import RunConfig
 from dloss_hf.workflows.training_data import read_training_data
 from tests.workflows import tiny_runs
 from tests.workflows.tiny_runs import ABNORMAL, NORMAL, write_csv

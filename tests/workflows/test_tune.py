@@ -12,10 +12,10 @@ from dloss_hf import DlossError, evaluate_reports
 from dloss_hf.cli.main import main
 from dloss_hf.loss.config import DiagnosticLossConfig
 from dloss_hf.models.tiny import save_tiny_model
-from dloss_hf.workflows import tune
-from dloss_hf.workflows.demo_data import IMAGE_SIZE, SENTENCES, write_demo_table
-from dloss_hf.workflows.run_config import RunConfig
-from dloss_hf.workflows.tune_grid import baseline_trial, default_grid, grid_trials, parse_grid
+from dloss_hf.workflows.demo.drawings import IMAGE_SIZE, SENTENCES, write_demo_table
+from dloss_hf.workflows.train.config import RunConfig
+from dloss_hf.workflows.tune import search as tune
+from dloss_hf.workflows.tune.grid import baseline_trial, default_grid, grid_trials, parse_grid
 from tests.evaluation.samples import write_rows
 from tests.evaluation.two_processes import run_on_two_processes
 

@@ -11,6 +11,12 @@ from typing import Any
 import torch
 
 from dloss_hf.concepts.vocabulary import ConceptVocabulary
+from dloss_hf.data.columns import Columns
+from dloss_hf.data.examples import Example, ExampleReader, describe_skipped, fill_prompts
+from dloss_hf.data.organ_examples import ask_for_each_organ, assemble_report
+from dloss_hf.data.prompt_template import PromptTemplate
+from dloss_hf.data.splits import TEST, read_split
+from dloss_hf.files.errors import require
 from dloss_hf.files.hub import fetch_file
 from dloss_hf.files.outputs import check_output_file
 from dloss_hf.files.progress import with_progress
@@ -19,13 +25,8 @@ from dloss_hf.imaging.settings import PRECOMPUTED
 from dloss_hf.imaging.store import is_store
 from dloss_hf.models.generation import Decoding, PromptCollator, write_reports
 from dloss_hf.models.loading import best_device
-from dloss_hf.models.prompts import PromptTemplate
 from dloss_hf.workflows import feature_runs, image_runs
-from dloss_hf.workflows.examples import Example, ExampleReader, describe_skipped, fill_prompts
-from dloss_hf.workflows.options import Columns, require
-from dloss_hf.workflows.organ_examples import ask_for_each_organ, assemble_report
 from dloss_hf.workflows.saved_run import RUN_FILE, SavedRun
-from dloss_hf.workflows.splits import TEST, read_split
 from dloss_hf.workflows.training_data import check_prompts
 
 _OWN_KEYS = ("id", "organ", "prediction", "reference")

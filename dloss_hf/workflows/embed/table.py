@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
+from dloss_hf.data.scan_cells import scan_paths
 from dloss_hf.files.errors import DlossError
 from dloss_hf.files.table_columns import MASK_COLUMNS, SCAN_COLUMNS, SCAN_ID_COLUMNS
 from dloss_hf.files.tables import open_table
 from dloss_hf.imaging.scans import Scan
-from dloss_hf.workflows.scan_cells import scan_paths
 
 
 def read_scans(

@@ -7,10 +7,9 @@ from itertools import product
 from typing import Any
 from urllib.parse import quote
 
-from dloss_hf.files.errors import DlossError, did_you_mean
+from dloss_hf.files.errors import DlossError, did_you_mean, require
 from dloss_hf.loss.config import DiagnosticLossConfig
-from dloss_hf.workflows.options import require
-from dloss_hf.workflows.run_config import RunConfig
+from dloss_hf.workflows.train.config import RunConfig
 
 Grid = Mapping[str, Sequence[Any]]
 

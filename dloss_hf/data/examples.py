@@ -21,6 +21,10 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from dloss_hf.data.columns import Columns
+from dloss_hf.data.prompt_template import PromptTemplate
+from dloss_hf.data.scan_cells import scan_paths
+from dloss_hf.data.splits import read_split
 from dloss_hf.files.errors import DlossError
 from dloss_hf.files.table_cells import shown_cell, typed_list
 from dloss_hf.files.table_columns import (
@@ -32,10 +36,6 @@ from dloss_hf.files.table_columns import (
 )
 from dloss_hf.files.tables import Row, Table, open_table
 from dloss_hf.imaging.feature_files import FEATURE_SUFFIXES
-from dloss_hf.models.prompts import PromptTemplate
-from dloss_hf.workflows.options import Columns
-from dloss_hf.workflows.scan_cells import scan_paths
-from dloss_hf.workflows.splits import read_split
 
 Example = dict[str, Any]
 

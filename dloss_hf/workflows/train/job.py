@@ -9,25 +9,25 @@ from transformers import EarlyStoppingCallback, TrainerCallback, TrainingArgumen
 from transformers.utils.logging import disable_progress_bar
 
 from dloss_hf.concepts.vocabulary import ConceptVocabulary
+from dloss_hf.data.examples import Example
+from dloss_hf.data.splits import TRAIN, VALIDATION
 from dloss_hf.evaluation.callback import ReportScoresCallback
+from dloss_hf.files.errors import require
 from dloss_hf.files.outputs import check_is_no_input
 from dloss_hf.imaging.settings import PRECOMPUTED
 from dloss_hf.imaging.store import FeatureStore, is_store
 from dloss_hf.models.generation import Decoding, PromptCollator, generate_reports
 from dloss_hf.training.trainers import DiagnosticTrainer
 from dloss_hf.workflows import feature_runs, image_runs
-from dloss_hf.workflows.argument_checks import check_arguments
-from dloss_hf.workflows.examples import Example
-from dloss_hf.workflows.options import require
-from dloss_hf.workflows.output_folder import (
+from dloss_hf.workflows.processes import first_process_first, say
+from dloss_hf.workflows.saved_run import SavedRun, SaveRunCallback, check_same_run
+from dloss_hf.workflows.train.argument_checks import check_arguments
+from dloss_hf.workflows.train.config import RunConfig
+from dloss_hf.workflows.train.output_folder import (
     check_output_folder,
     checkpoint_to_resume,
 )
-from dloss_hf.workflows.processes import first_process_first, say
-from dloss_hf.workflows.pushing import check_can_push, hub_failure_meaning
-from dloss_hf.workflows.run_config import RunConfig
-from dloss_hf.workflows.saved_run import SavedRun, SaveRunCallback, check_same_run
-from dloss_hf.workflows.splits import TRAIN, VALIDATION
+from dloss_hf.workflows.train.pushing import check_can_push, hub_failure_meaning
 from dloss_hf.workflows.training_data import (
     TrainingData,
     check_prompts,

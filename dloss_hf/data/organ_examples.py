@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 
 from dloss_hf.concepts.mention import NORMAL
 from dloss_hf.concepts.vocabulary import ConceptVocabulary
+from dloss_hf.data.examples import Example, naming_row
 from dloss_hf.files.progress import progress_if_slow
 from dloss_hf.reports.organ_rows import OrganRow, split_report
-from dloss_hf.workflows.examples import Example, naming_row
 
 _SIDES = ("supported", "unsupported")
 _LABEL_KEYS = (*_SIDES, *(f"{side}_weights" for side in _SIDES))

@@ -12,6 +12,7 @@ from typing import Any
 from transformers import TrainingArguments
 
 from dloss_hf.concepts.vocabulary import ConceptVocabulary
+from dloss_hf.data.examples import Example
 from dloss_hf.evaluation.compare import compare_reports
 from dloss_hf.evaluation.evaluate import evaluate_run
 from dloss_hf.evaluation.metric_names import DEFAULT_METRICS, FINDING_METRICS, TEXT_METRICS, text_metrics
@@ -19,17 +20,15 @@ from dloss_hf.evaluation.predictions import read_run
 from dloss_hf.evaluation.processes import in_shared_batches, on_main_process
 from dloss_hf.evaluation.scoring import ScoringPlan
 from dloss_hf.evaluation.text_metrics import check_computable
-from dloss_hf.files.errors import DlossError, did_you_mean
+from dloss_hf.files.errors import DlossError, did_you_mean, require
 from dloss_hf.files.tables import write_jsonl
 from dloss_hf.files.versioned import write_versioned
 from dloss_hf.models.generation import Decoding, generate_reports
-from dloss_hf.workflows.examples import Example
-from dloss_hf.workflows.options import require
 from dloss_hf.workflows.processes import say
-from dloss_hf.workflows.run_config import RunConfig
-from dloss_hf.workflows.train import prepare_run
-from dloss_hf.workflows.tune_folder import SearchFolder, shared_settings
-from dloss_hf.workflows.tune_grid import Grid, Trial, baseline_trial, default_grid, grid_trials
+from dloss_hf.workflows.train.config import RunConfig
+from dloss_hf.workflows.train.job import prepare_run
+from dloss_hf.workflows.tune.folder import SearchFolder, shared_settings
+from dloss_hf.workflows.tune.grid import Grid, Trial, baseline_trial, default_grid, grid_trials
 
 _DECIDING = [name for name in (*FINDING_METRICS, *TEXT_METRICS) if name != "finding_f1_shuffled"]
 _BESIDE = ("finding_f1", "finding_f1_shuffled", "finding_precision", "distinct_share")

@@ -16,10 +16,10 @@ from dloss_hf.files.versioned import write_versioned
 from dloss_hf.models.generation import Decoding
 from dloss_hf.models.prompts import REPORT_PROMPT
 from dloss_hf.models.tiny import save_tiny_model
-from dloss_hf.workflows.demo_data import FINDINGS, IMAGE_SIZE, SENTENCES, write_demo_table
-from dloss_hf.workflows.generate import GenerateOptions, generate
-from dloss_hf.workflows.run_config import RunConfig
-from dloss_hf.workflows.train import train
+from dloss_hf.workflows.demo.drawings import FINDINGS, IMAGE_SIZE, SENTENCES, write_demo_table
+from dloss_hf.workflows.generate.job import GenerateOptions, generate
+from dloss_hf.workflows.train.config import RunConfig
+from dloss_hf.workflows.train.job import train
 
 # Each arm's name and recipe. Nothing else differs between them.
 ARMS = {"Cross-entropy": "cross-entropy", "DLoss": "default"}

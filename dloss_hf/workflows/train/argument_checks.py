@@ -6,8 +6,7 @@ from transformers import TrainingArguments
 from transformers.integrations import get_available_reporting_integrations
 
 from dloss_hf.evaluation.metric_names import TITLES
-from dloss_hf.files.errors import did_you_mean
-from dloss_hf.workflows.options import require
+from dloss_hf.files.errors import did_you_mean, require
 
 _POSITIVE = (
     "per_device_train_batch_size",

@@ -6,10 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from dloss_hf.files.errors import DlossError
+from dloss_hf.files.errors import DlossError, require
 from dloss_hf.files.versioned import read_versioned, write_versioned
-from dloss_hf.workflows.options import require
-from dloss_hf.workflows.run_config import RunConfig
+from dloss_hf.workflows.train.config import RunConfig
 
 _KIND, _VERSION = "search", 1
 _FILE_SETTINGS = ("data", "concepts", "label_table", "target_file")

@@ -1,0 +1,1 @@
+"""Tables of scans and reports as typed examples, and their splits."""

@@ -1,0 +1,24 @@
+"""The flags that say where a table keeps what."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+def option(default: Any, text: str) -> Any:
+    """A dataclass field that becomes a flag, with `text` as its help."""
+    return field(default=default, metadata={"help": text})
+
+
+@dataclass(frozen=True)
+class Columns:
+    """Where a table keeps what. A column left out is looked for under its usual names."""
+
+    _argument_group_name = "columns"
+
+    id_column: str | None = option(None, "default: id, uid, study id, ..., else the position of the row")
+    text_column: str | None = option(None, "the report; default: text, findings or report")
+    image_column: str | None = option(None, "paths of images or volumes; default: image or volume")
+    mask_column: str | None = option(None, "paths of organ masks, for volumes; default: mask")
+    split_column: str | None = option(None, "train, validation or test; default: split")
+    study_column: str | None = option(None, "scans with one value here share a report and a split")
+    patient_column: str | None = option(None, "rows that share a split; default: patient, subject id")

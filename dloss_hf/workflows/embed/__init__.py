@@ -1,0 +1,1 @@
+"""`dloss-hf embed`: images or CT volumes in, a store of frozen features out."""

@@ -1,0 +1,1 @@
+"""`dloss-hf train`: tables and a model in, a folder that `generate` reads out."""
