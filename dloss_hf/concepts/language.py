@@ -3,32 +3,47 @@
 from collections.abc import Iterable
 from itertools import islice
 
-from dloss_hf.concepts.rules import Rules
+from dloss_hf.concepts.lexicon import Lexicon
+from dloss_hf.concepts.markup import PlainText
 
 _SAMPLED_TEXTS = 500
 _SAMPLED_CHARS = 2_000
 _FOREIGN_SHARE = 0.05
+# A user's own rules know few words, so many reports in their language hold none of them.
+_FOREIGN_SHARE_FOR_OWN_RULES = 0.9
 _WORDS_WITHOUT_A_KNOWN_ONE = 15
-_LAST_LATIN_LETTER = "\u024f"
+_LONGEST_ABBREVIATION = 3
+_FIRST_CYRILLIC_LETTER = "\u0400"  # every script but Latin and Greek comes from here on
 
 
-def language_warning(texts: Iterable[str], rules: Rules) -> str | None:
+def language_warning(texts: Iterable[str], lexicon: Lexicon) -> str | None:
+    rules = lexicon.rules
     sample = [text for text in islice(texts, _SAMPLED_TEXTS) if isinstance(text, str) and text.strip()]
-    foreign = sum(_seems_foreign(text[:_SAMPLED_CHARS], rules) for text in sample)
-    if not foreign or foreign < _FOREIGN_SHARE * len(sample):
+    foreign = sum(_seems_foreign(PlainText(text[:_SAMPLED_CHARS]).text, lexicon) for text in sample)
+    share = _FOREIGN_SHARE if rules.is_english else _FOREIGN_SHARE_FOR_OWN_RULES
+    if not foreign or foreign < share * len(sample):
         return None
     return (
         f"{foreign} of {len(sample)} sampled reports do not seem to be in {rules.language}. Their negations "
-        "will be missed, so findings that they rule out would be taught as present. Give the vocabulary "
-        'phrases and "rules" in their language (docs/vocabularies.md), or supply the labels yourself.'
+        "would be missed, and findings that they rule out would count as present. Either supply the findings "
+        'in label columns (docs/labels.md), or give the vocabulary phrases and "rules" for that language '
+        "(docs/vocabularies.md)."
     )
 
 
-def _seems_foreign(text: str, rules: Rules) -> bool:
-    words = [word for word in rules.words(text) if word.isalpha()]
-    common = sum(word in rules.common_words for word in words)
-    foreign = sum(word in rules.foreign_words for word in words)
-    if rules.language == "English":
-        foreign += sum(word[-1] > _LAST_LATIN_LETTER for word in words)
+def _seems_foreign(text: str, lexicon: Lexicon) -> bool:
+    rules = lexicon.rules
+    words = [word for word in rules.words(text) if word[0].isalpha()]
+    if rules.is_english:
+        listed = ["".join(words[first:last]) for first, last, _ in rules.foreign_words.find(words)]
+        listed += [word for word in words if word.endswith(rules.foreign_endings)]
+        sure = sum(len(word) > _LONGEST_ABBREVIATION for word in listed)
+        sure += sum(word[0] >= _FIRST_CYRILLIC_LETTER for word in words)
+        # English has "ET", "LA", "Sjögren" and Greek letters too, so it takes three of those.
+        weak = sum(len(word) <= _LONGEST_ABBREVIATION for word in listed) + sum(
+            not w.isascii() for w in words
+        )
+        if sure + weak // 3 > sum(word in rules.common_words and len(word) > 2 for word in words):
+            return True
     is_unknown = len(words) >= _WORDS_WITHOUT_A_KNOWN_ONE and rules.own_words.isdisjoint(words)
-    return foreign > common or is_unknown
+    return is_unknown and not (lexicon.phrases.find(words) or lexicon.sites.find(words))

@@ -34,8 +34,10 @@ TRIGGER_KINDS = (
     SCOPE_END,
     LIST_OPENER,
 )
+_COMPARISON_KINDS = ("false_comparisons", "earlier_studies", "comparisons", "changes", "comparison_modifiers")
 _LISTS = (
     *TRIGGER_KINDS,
+    *_COMPARISON_KINDS,
     "negative_answers",
     "uncertain_answers",
     "abnormal_words",
@@ -61,6 +63,7 @@ _LISTS = (
     "open_words",
     "abbreviations",
     "foreign_words",
+    "foreign_endings",
 )
 _SECTIONS = (
     "history",
@@ -86,6 +89,7 @@ class Rules:
 
     def __init__(self, data: Mapping[str, Any]) -> None:
         self.language: str = data.get("language", "the rules' language")
+        self.is_english = _is_english(data)
         self._spellings = [(re.compile(old), new) for old, new in data.get("spellings", {}).items()]
         self.fold = lru_cache(maxsize=100_000)(self._fold)
         self._data = data
@@ -99,6 +103,10 @@ class Rules:
             self.triggers.setdefault(words, frozenset([FALSE_TRIGGER] if FALSE_TRIGGER in found else found))
 
         self.trigger_phrases = frozenset(kinds)
+        self.comparisons: PhraseIndex[str] = PhraseIndex()
+        for kind in _COMPARISON_KINDS:
+            for words in self._phrases(kind):
+                self.comparisons.setdefault(words, kind)
 
         self.negative_answers = self._phrases("negative_answers")
         self.uncertain_answers = self._phrases("uncertain_answers")
@@ -123,7 +131,10 @@ class Rules:
         self.filler_words = self._words("filler_words")
         self.adverbs = self._words("adverbs")
         self.open_words = self._words("open_words")
-        self.foreign_words = self._words("foreign_words")
+        self.foreign_words: PhraseIndex[bool] = PhraseIndex()
+        for words in self._phrases("foreign_words"):
+            self.foreign_words.setdefault(words, True)
+        self.foreign_endings = tuple(data.get("foreign_endings", ()))
         self.abbreviations = frozenset(word.casefold().rstrip(".") for word in data.get("abbreviations", ()))
         self.list_words = self.and_words | self.or_words | {",", "/"}
         self.separators = self.list_words | self.with_words | {"(", ")", "-", "\u2013", "\u2014"}

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 
 from dloss_hf.concepts.headings import Heading, find_headings
+from dloss_hf.concepts.markup import PlainText
 from dloss_hf.concepts.rules import Rules, load_rules
 
 _STOP = re.compile(r"[.!?\u3002]+[\"')\]\u201d]*,?")
@@ -19,12 +20,19 @@ _LOOK_BACK = 24
 def sentence_spans(text: str, rules: Rules | None = None) -> list[tuple[int, int]]:
     """The (start, end) of each sentence, without outer white space. A heading opens a sentence."""
     rules = rules or load_rules()
-    spans = []
-    for start, end in pairwise(sentence_cuts(text, rules, find_headings(text, rules))):
-        piece = text[start:end]
+    plain = PlainText(text)
+    spans: list[tuple[int, int]] = []
+    for start, end in pairwise(sentence_cuts(plain.text, rules, find_headings(plain.text, rules))):
+        piece = plain.text[start:end]
         if stripped := piece.strip():
             start += len(piece) - len(piece.lstrip())
-            spans.append((start, start + len(stripped)))
+            start, end = plain.span(start, start + len(stripped))
+            # A sentence keeps its emphasis marks.
+            while start > (spans[-1][1] if spans else 0) and text[start - 1] == "*":
+                start -= 1
+            while text[end : end + 1] == "*" and text[end : end + 4].lstrip("*")[:1].strip() == "":
+                end += 1
+            spans.append((start, end))
     return spans
 
 

@@ -2,11 +2,14 @@
 
 import re
 from bisect import bisect_left
+from collections.abc import Iterator
 from itertools import pairwise
 
+from dloss_hf.concepts.comparisons import comparing_words
 from dloss_hf.concepts.context import Context
-from dloss_hf.concepts.headings import FINDINGS, HISTORY, NOT_FINDINGS, find_headings
+from dloss_hf.concepts.headings import FINDINGS, HISTORY, NOT_FINDINGS, Heading, find_headings
 from dloss_hf.concepts.lexicon import Lexicon
+from dloss_hf.concepts.markup import PlainText
 from dloss_hf.concepts.mention import PRESENT, UNCERTAIN, Mention
 from dloss_hf.concepts.sentence_tagger import tag_sentence
 from dloss_hf.concepts.sentences import sentence_cuts
@@ -15,22 +18,38 @@ from dloss_hf.concepts.words import TOKEN
 _BLANK_LINE = re.compile(r"\n[ \t\r]*\n")
 
 
-def tag_text(text: str, lexicon: Lexicon, organ: str | None = None) -> list[Mention]:
-    rules = lexicon.rules
-    tokens = list(TOKEN.finditer(text))
-    words = [rules.fold(token.group()) for token in tokens]
-    starts = [token.start() for token in tokens]
-    headings = find_headings(text, rules)
-    cuts = sorted({bisect_left(starts, cut) for cut in sentence_cuts(text, rules, headings)})
-    if lexicon.has_punctuated_phrase:
-        cuts = _outside_phrases(cuts, words, lexicon)
+class _Words:
+    """A report without its markup, as words."""
 
+    def __init__(self, written: str, lexicon: Lexicon) -> None:
+        self._plain, self._lexicon = PlainText(written), lexicon
+        self.text = self._plain.text
+        self.tokens = list(TOKEN.finditer(self.text))
+        self.words = [lexicon.rules.fold(token.group()) for token in self.tokens]
+        self.starts = [token.start() for token in self.tokens]
+
+    def span(self, first: int, last: int) -> tuple[int, int]:
+        """Where the words stand in the report as written."""
+        return self._plain.span(self.starts[first], self.tokens[last - 1].end())
+
+    def sentences(self, headings: list[Heading]) -> Iterator[tuple[int, int]]:
+        offsets = sentence_cuts(self.text, self._lexicon.rules, headings)
+        cuts = sorted({bisect_left(self.starts, offset) for offset in offsets})
+        if self._lexicon.has_punctuated_phrase:
+            cuts = _outside_phrases(cuts, self.words, self._lexicon)
+        return pairwise(cuts)
+
+
+def tag_text(written: str, lexicon: Lexicon, organ: str | None = None) -> list[Mention]:
+    rules, report = lexicon.rules, _Words(written, lexicon)
+    text, tokens, words, starts = report.text, report.tokens, report.words, report.starts
+    headings = find_headings(text, rules)
     default = (lexicon.owners_of[organ],) if organ else ()
     context, section, heading_end = Context(default), None, 0
     findings_start = max((heading.start for heading in headings if heading.section == FINDINGS), default=-1)
     waiting = headings[::-1]
     mentions = []
-    for first, last in pairwise(cuts):
+    for first, last in report.sentences(headings):
         previous_end = tokens[first - 1].end() if first else 0
         follows_text = previous_end > heading_end
         findings_ahead = previous_end <= findings_start
@@ -49,7 +68,7 @@ def tag_text(text: str, lexicon: Lexicon, organ: str | None = None) -> list[Ment
                 section = heading.section
 
         for concept, begin, end, status in tag_sentence(words[first:last], lexicon, context):
-            span = starts[first + begin], tokens[first + end - 1].end()
+            span = report.span(first + begin, first + end)
             if status == PRESENT and section in NOT_FINDINGS:
                 status = UNCERTAIN
             mentions.append(Mention(*concept, *span, status))
@@ -59,13 +78,26 @@ def tag_text(text: str, lexicon: Lexicon, organ: str | None = None) -> list[Ment
 
 
 def find_organs(text: str, lexicon: Lexicon) -> list[tuple[str, int, int]]:
-    tokens = list(TOKEN.finditer(text))
-    sites = lexicon.sites.find([lexicon.rules.fold(token.group()) for token in tokens])
-    return [
-        (organ, tokens[site.first].start(), tokens[site.last - 1].end())
-        for site in sites
-        for organ in lexicon.organs_at([site])
-    ]
+    report = _Words(text, lexicon)
+    sites = lexicon.sites.find(report.words)
+    return [(organ, *report.span(*site[:2])) for site in sites for organ in lexicon.organs_at([site])]
+
+
+def find_comparisons(text: str, lexicon: Lexicon) -> list[tuple[int, int]]:
+    report = _Words(text, lexicon)
+    spans = []
+    for first, last in report.sentences(find_headings(report.text, lexicon.rules)):
+        words = report.words[first:last]
+        if not comparing_words(words, (), lexicon.rules):
+            continue
+        # A finding stated across words may hold a comparison: "the heart is again enlarged".
+        own = {
+            at for found in tag_sentence(words, lexicon, Context()) for at in (found.first, found.last - 1)
+        }
+        own.update(at for match in lexicon.phrases.find(words) for at in range(match.first, match.last))
+        runs = comparing_words(words, own, lexicon.rules)
+        spans += [report.span(first + run.start, first + run.stop) for run in runs]
+    return spans
 
 
 def _outside_phrases(cuts: list[int], words: list[str], lexicon: Lexicon) -> list[int]:

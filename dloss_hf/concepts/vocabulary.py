@@ -13,7 +13,7 @@ from dloss_hf.concepts.language import language_warning
 from dloss_hf.concepts.lexicon import Concept, Lexicon
 from dloss_hf.concepts.mention import STATUSES, Mention
 from dloss_hf.concepts.rules import Rules, load_rules
-from dloss_hf.concepts.tagger import find_organs, tag_text
+from dloss_hf.concepts.tagger import find_comparisons, find_organs, tag_text
 from dloss_hf.files.errors import DlossError, did_you_mean
 from dloss_hf.files.versioned import read_versioned, write_versioned
 
@@ -110,11 +110,16 @@ class ConceptVocabulary:
         check_report(text)
         return find_organs(text, self._lexicon)
 
+    def comparison_spans(self, text: str) -> list[tuple[int, int]]:
+        """Each (start, end) of wording that compares with an earlier study: "stable", "again seen"."""
+        check_report(text)
+        return find_comparisons(text, self._lexicon)
+
     def language_warning(self, texts: Iterable[str]) -> str | None:
         """A warning if the reports seem not to be in the rules' language."""
         if self._tagger is not None:
             return None
-        return language_warning([texts] if isinstance(texts, str) else texts, self.rules)
+        return language_warning([texts] if isinstance(texts, str) else texts, self._lexicon)
 
     def find_organ(self, name: str) -> str:
         """The organ that `name` means, whatever its letter case: "Kidney" and "renal" are `kidneys`."""

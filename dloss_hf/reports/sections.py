@@ -1,11 +1,11 @@
 """The sentences of a report that describe the current study."""
 
-import html
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from dloss_hf.concepts.headings import HISTORY, Heading, find_headings
+from dloss_hf.concepts.markup import PlainText
 from dloss_hf.concepts.rules import Rules
 from dloss_hf.concepts.sentences import sentence_spans
 from dloss_hf.concepts.vocabulary import ConceptVocabulary
@@ -15,10 +15,6 @@ FINDINGS, IMPRESSION = "findings", "impression"
 _BLANK_LINE = re.compile(r"\n[ \t\r]*\n")
 _MARKUP = re.compile(r"\A(?:[\s,*#_>\u2022\u2013-]|\(?\d{1,2}[.)](?!\d))+")
 _ADVICE_STARTS = re.compile(r"[,;(]|\s(?:-|and|for which|which|so)\s", re.IGNORECASE)
-# What report systems leave in their exports: HTML, and HL7's line break.
-_LINE_BREAK_TAG = re.compile(r"<(?:br|/?(?:p|div|li|ul|ol|tr|h[1-6]))\b[^<>]{0,200}>|\\\.br\\", re.IGNORECASE)
-_STYLE_TAG = re.compile(r"</?(?:b|i|u|em|strong|html|body)>|</?(?:span|font)\b[^<>]{0,200}>", re.IGNORECASE)
-_ENTITY = re.compile(r"&(?:nbsp|amp|lt|gt|quot|#39);")
 _WORD = re.compile(r"[^\W_]")
 
 
@@ -38,15 +34,10 @@ def current_sentences(text: str, vocabulary: ConceptVocabulary) -> list[Sentence
     A heading with nothing after it gives a sentence with no text.
     """
     kept = []
-    for sentence in _with_sections(_without_tags(text), vocabulary):
+    for sentence in _with_sections(PlainText(text).text, vocabulary):
         if sentence.section in (FINDINGS, IMPRESSION):
             kept.append(sentence._replace(text=_about_this_study(sentence.text, vocabulary)))
     return kept
-
-
-def _without_tags(text: str) -> str:
-    text = _STYLE_TAG.sub("", _LINE_BREAK_TAG.sub("\n", text))
-    return _ENTITY.sub(lambda entity: html.unescape(entity[0]), text)
 
 
 def _with_sections(text: str, vocabulary: ConceptVocabulary) -> Iterator[Sentence]:

@@ -9,6 +9,12 @@ ENGLISH = [
     "Normal chest",
     "De novo effusion in the left base, PE unlikely.",
 ]
+TERSE = [
+    "ET tube ok",
+    "LA DILATED. PAS STAIN +VE.",
+    "ETT 4 cm, NGT ok, R IJ CVC, sm L eff, bibas atx, s/p Roux-en-Y",
+    "Sjögren ILD, 5 µg",
+]
 
 
 @pytest.mark.parametrize(
@@ -19,6 +25,18 @@ ENGLISH = [
         "Pas de pneumothorax.",
         "Sin derrame pleural ni neumotórax.",
         "Geen pneumothorax.",
+        "Herz normal. Lunge frei.",
+        "Pleuraerguss links.",
+        "No hay derrame pleural.",
+        "No se observa neumotórax.",
+        "Cardiomegalia.",
+        "Absence de pneumothorax.",
+        "Cardiomégalie.",
+        "Sem pneumotórax.",
+        "Non pneumotorace.",
+        "Non versamento pleurico.",
+        "Hart en longen normaal.",
+        "无气胸",
         "Пневмоторакса нет.",
         "未见气胸。",
     ],
@@ -27,10 +45,12 @@ def test_another_language_draws_a_warning_without_report_text(report):
     warning = bundled("chest-xray").language_warning([*ENGLISH, report])
     assert warning.startswith("1 of 5 sampled reports do not seem to be in English")
     assert report not in warning
+    assert "label columns" in warning
+    assert '"rules" for that language' in warning
 
 
 def test_english_and_empty_reports_draw_none():
-    assert bundled("chest-xray").language_warning([*ENGLISH, "", None]) is None
+    assert bundled("chest-xray").language_warning([*ENGLISH, *TERSE, "", None]) is None
     assert bundled("chest-xray").language_warning([]) is None
 
 
