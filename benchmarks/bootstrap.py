@@ -17,7 +17,7 @@ from pathlib import Path
 
 from dloss_hf import ConceptVocabulary
 from dloss_hf.evaluation import bootstrap
-from dloss_hf.evaluation.predictions import check_same_rows, read_run
+from dloss_hf.evaluation.predictions import read_run
 from dloss_hf.evaluation.scoring import ScoringPlan, score_runs
 from dloss_hf.files.tables import write_jsonl
 
@@ -72,13 +72,11 @@ def main() -> None:
         paths = write_runs(Path(folder), plan.vocabulary, flags.studies, flags.seeds)
         with timed("Reading"):
             runs = [read_run(path) for path in paths]
-            for run in runs:
-                check_same_rows(runs[0], run)
     pairs = len({(row.reference, row.prediction) for run in runs for row in run.reports})
     print(f"{flags.seeds} pairs of {len(runs[0].reports):,} rows; {pairs:,} distinct pairs of texts")
     with timed("Scoring"):
         scored = score_runs(runs, plan)
-    statistics = scored.overall.statistics
+    statistics = scored.statistics
     with timed(f"{bootstrap.RESAMPLES:,} resamples"):
         differences = bootstrap.study_differences(
             statistics[: flags.seeds],

@@ -13,13 +13,14 @@ from transformers import TrainerCallback
 
 from dloss_hf.evaluation.evaluate import evaluate_run
 from dloss_hf.evaluation.metric_names import FINDING_METRICS, TEXT_METRICS, TITLES
-from dloss_hf.evaluation.predictions import Run, read_run
+from dloss_hf.evaluation.predictions import RunReports, read_run
 from dloss_hf.evaluation.processes import in_shared_batches, on_main_process
-from dloss_hf.evaluation.scoring import Concepts, ScoringPlan
+from dloss_hf.evaluation.scoring import ScoringPlan
 from dloss_hf.evaluation.text_metrics import check_computable
 from dloss_hf.files.errors import DlossError, did_you_mean
+from dloss_hf.targets.label_files import VocabularySource
 
-Row = Mapping[str, Any]
+DatasetRow = Mapping[str, Any]
 
 _LOGGED = (*TITLES, "empty_share", "distinct_share", "commonest_share")
 _QUICK_METRICS = ("bleu4", "rouge_l", "cider")
@@ -47,11 +48,11 @@ class ReportScoresCallback(TrainerCallback):
     def __init__(
         self,
         trainer: Any,
-        rows: Sequence[Row],
-        generate: Callable[[Any, list[Row]], Iterable[str]],
+        rows: Sequence[DatasetRow],
+        generate: Callable[[Any, list[DatasetRow]], Iterable[str]],
         *,
-        concepts: Concepts | None,
-        reference: str | Callable[[Row], str] = "text",
+        concepts: VocabularySource | None,
+        reference: str | Callable[[DatasetRow], str] = "text",
         metrics: str | Iterable[str] | None = None,
         batch_size: int | None = None,
         labels: str | PathLike[str] | None = None,
@@ -133,8 +134,10 @@ def _check_deciding_metric(name: str, has_concepts: bool) -> None:
         raise DlossError(f"metric_for_best_model: {name!r} is not logged.{did_you_mean(name, _LOGGED)}")
 
 
-def _read_rows(rows: Sequence[Row], reference: str | Callable[[Row], str], may_repeat_ids: bool) -> Run:
-    """The rows with their references and no predictions yet. `Report.row` counts from 1."""
+def _read_rows(
+    rows: Sequence[DatasetRow], reference: str | Callable[[DatasetRow], str], may_repeat_ids: bool
+) -> RunReports:
+    """The rows with their references and no predictions yet. `row` counts from 1."""
     if not hasattr(rows, "__len__") or isinstance(rows, Mapping):
         raise DlossError("`rows` must be one list or dataset. Of a stream, give list(stream.take(200)).")
     records = []

@@ -1,6 +1,7 @@
 """The paper's comparison of two recipes: matched seeds, and a paired bootstrap over seeds and studies."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -10,23 +11,22 @@ import numpy as np
 from dloss_hf.evaluation import bootstrap
 from dloss_hf.evaluation.metric_names import DEFAULT_METRICS, TITLES
 from dloss_hf.evaluation.page import write_page
-from dloss_hf.evaluation.predictions import ReportSource, Run, check_same_rows, read_run
-from dloss_hf.evaluation.scoring import Concepts, Scored, ScoringPlan, score_runs
+from dloss_hf.evaluation.predictions import ReportSource, RunReports, read_run
+from dloss_hf.evaluation.scoring import Scored, ScoringPlan, score_runs
 from dloss_hf.evaluation.verdict import outcome, verdict
 from dloss_hf.files.errors import DlossError
 from dloss_hf.files.outputs import check_output_file
-
-Runs = ReportSource | Sequence[ReportSource]
+from dloss_hf.targets.label_files import VocabularySource
 
 _FEW_SEEDS = 5
 _TIE = 1e-12  # a smaller difference is rounding
 
 
 def compare_reports(
-    baseline: Runs,
-    candidate: Runs,
+    baseline: ReportSource | Sequence[ReportSource],
+    candidate: ReportSource | Sequence[ReportSource],
     *,
-    concepts: Concepts | None = None,
+    concepts: VocabularySource | None = None,
     labels: str | PathLike[str] | None = None,
     metrics: str | Iterable[str] = DEFAULT_METRICS,
     group_by: str | None = None,
@@ -40,6 +40,8 @@ def compare_reports(
     seed: int = 0,
 ) -> dict[str, Any]:
     """Compare two recipes. The result is the object that `dloss-hf compare --json` prints.
+
+    Example: `compare_reports("ce.jsonl", "dloss.jsonl", concepts="chest-xray")["verdict"]["headline"]`
 
     Args:
         baseline, candidate: a prediction file each, or lists of files paired by order, one for each
@@ -63,15 +65,12 @@ def compare_reports(
     if page is not None:
         check_output_file(Path(page), [*baselines, *candidates, labels, concepts])
     plan = ScoringPlan(concepts, labels, metrics, uncertain)
-    runs: list[Run] = []
-    for side, sources in [("baseline", baselines), ("candidate", candidates)]:
-        for number, source in enumerate(sources, start=1):
-            runs.append(
-                read_run(
-                    source, group_by=group_by, skip_unreferenced=skip_unreferenced, name=f"{side} {number}"
-                )
-            )
-            check_same_rows(runs[0], runs[-1])
+    read = partial(read_run, group_by=group_by, skip_unreferenced=skip_unreferenced)
+    runs = [
+        read(source, name=f"{side} {number}")
+        for side, sources in [("baseline", baselines), ("candidate", candidates)]
+        for number, source in enumerate(sources, start=1)
+    ]
     scored = score_runs(runs, plan)
     comparison = {
         "format": "dloss-hf/comparison",
@@ -79,14 +78,14 @@ def compare_reports(
         "names": list(names),
         "seeds": len(baselines),
         "resamples": resamples,
-        **_compared(scored.overall, names, resamples, seed),
+        **_compared(scored, names, resamples, seed),
         "not_computed": scored.not_computed,
         "groups": {name: _compared(group, names, resamples, seed) for name, group in scored.groups.items()},
     }
     comparison["warnings"] += _seed_warnings(runs[: len(baselines)], runs[len(baselines) :])
     comparison["warnings"][:0] = notes
     if page is not None:
-        write_page(page, comparison, scored.overall, labelled=labels is not None, with_text=page_text)
+        write_page(Path(page), comparison, scored, with_text=page_text)
     return comparison
 
 
@@ -119,7 +118,8 @@ def _compared(scored: Scored, names: tuple[str, str], resamples: int, seed: int)
     for name, runs in zip(names, sides.values(), strict=True):
         warnings += _side_warnings(name, [scored.model_warnings(run) for run in range(2 * seeds)[runs]])
     return {
-        **scored.size(),
+        "rows": len(scored.runs[0].reports),
+        "studies": scored.studies,
         "verdict": verdict(metrics, names, seeds, scored.studies),
         "metrics": metrics,
         "constant": scored.constant,
@@ -167,7 +167,7 @@ def _side_warnings(name: str, by_seed: list[list[str]]) -> list[str]:
     ]
 
 
-def _seed_warnings(baselines: list[Run], candidates: list[Run]) -> list[str]:
+def _seed_warnings(baselines: list[RunReports], candidates: list[RunReports]) -> list[str]:
     seeds = len(baselines)
     if seeds == 1:
         return []

@@ -1,4 +1,4 @@
-"""Each concept's mass at each position of one report, as the loss sees it."""
+"""A concept's mass, the probability of its tokens, at each position of one report."""
 
 import math
 import sys
@@ -77,6 +77,8 @@ class ConceptMass:
 
 def concept_mass(model: nn.Module, collator: DiagnosticDataCollator, row: Any) -> ConceptMass:
     """Run `model` on one row of a data set, without gradients, and return the mass in its first report.
+
+    Example: `concept_mass(trainer.model, trainer.data_collator, dataset[0]).plot()`
 
     Args:
         collator: `trainer.data_collator`, or a `DiagnosticDataCollator`. It brings the vocabulary and config.

@@ -7,7 +7,7 @@ from typing import Any
 
 from dloss_hf.evaluation.metric_names import TITLES
 from dloss_hf.evaluation.overlap import is_empty, tokenized
-from dloss_hf.evaluation.predictions import Run
+from dloss_hf.evaluation.predictions import RunReports
 
 FEW_STUDIES = 30
 _FEW_FINDINGS = 10
@@ -17,7 +17,7 @@ _COLLAPSED_VARIETY = 0.05  # distinct predictions for each distinct reference
 _MANY_EMPTY = 0.01
 
 
-def variety(run: Run) -> dict[str, float]:
+def variety(run: RunReports) -> dict[str, float]:
     """A study's organ rows count as one report: many livers rightly get the same sentence."""
     plain = {text: tokenized(text) for text in {report.prediction for report in run.reports}}
     reports = Counter(
@@ -32,7 +32,7 @@ def variety(run: Run) -> dict[str, float]:
     }
 
 
-def constant_predictions(run: Run) -> list[str]:
+def constant_predictions(run: RunReports) -> list[str]:
     """What a model blind to the image could write: for each organ, its most typical reference."""
     references: dict[str, Counter[str]] = defaultdict(Counter)
     for report in run.reports:
@@ -77,10 +77,10 @@ def data_warnings(studies: int, true_findings: int | None, with_cider: bool) -> 
 
 
 def model_warnings(
-    run: Run, scores: Mapping[str, Any], constant: Mapping[str, float], studies: int
+    run: RunReports, scores: Mapping[str, Any], constant: Mapping[str, float], studies: int
 ) -> list[str]:
     warnings = []
-    if collapse := _collapse(run, scores["commonest_share"], studies):
+    if studies >= _LEAST_STUDIES_TO_COLLAPSE and (collapse := _collapse(run, scores["commonest_share"])):
         warnings.append(f"The model seems to have collapsed: {collapse}.")
     if scores["empty_share"] >= _MANY_EMPTY:
         warnings.append(
@@ -96,9 +96,7 @@ def listed(names: Sequence[str]) -> str:
     return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
 
 
-def _collapse(run: Run, commonest_share: float, studies: int) -> str | None:
-    if studies < _LEAST_STUDIES_TO_COLLAPSE:
-        return None
+def _collapse(run: RunReports, commonest_share: float) -> str | None:
     if commonest_share >= _COLLAPSED_COMMONEST_SHARE:
         return f"{commonest_share:.0%} of the studies get the same report"
     # Studies with different sets of organs look distinct above, even if each organ has one sentence.

@@ -5,16 +5,17 @@ from os import PathLike
 from typing import Any, cast
 
 from dloss_hf.evaluation.metric_names import DEFAULT_METRICS
-from dloss_hf.evaluation.predictions import ReportSource, Run, read_run, rows_from_texts
-from dloss_hf.evaluation.scoring import Concepts, Scored, ScoringPlan, score_runs
+from dloss_hf.evaluation.predictions import ReportSource, RunReports, read_run
+from dloss_hf.evaluation.scoring import Scored, ScoringPlan, score_runs
 from dloss_hf.files.errors import DlossError
+from dloss_hf.targets.label_files import VocabularySource
 
 
 def evaluate_reports(
     predictions: ReportSource | Sequence[str],
     references: Sequence[str] | None = None,
     *,
-    concepts: Concepts | None = None,
+    concepts: VocabularySource | None = None,
     labels: str | PathLike[str] | None = None,
     metrics: str | Iterable[str] = DEFAULT_METRICS,
     group_by: str | None = None,
@@ -22,6 +23,8 @@ def evaluate_reports(
     skip_unreferenced: bool = False,
 ) -> dict[str, Any]:
     """Score generated reports. The result is the object that `dloss-hf evaluate --json` prints.
+
+    Example: `evaluate_reports("reports.jsonl", concepts="chest-xray")["finding_f1_earned"]`
 
     Args:
         predictions: a file or a list of dicts with `id`, `prediction`, `reference` and optionally
@@ -37,20 +40,27 @@ def evaluate_reports(
     if references is not None:
         if isinstance(predictions, str | PathLike) or isinstance(references, str):
             raise DlossError("With `references`, give two lists of strings. A file holds its own references.")
-        predictions = rows_from_texts(list(cast(Sequence[str], predictions)), references)
+        written = list(predictions)
+        if len(written) != len(references):
+            raise DlossError(
+                f"There are {len(written)} predictions for {len(references)} references. "
+                "Give one of each for every report."
+            )
+        pairs = enumerate(zip(written, references, strict=True), start=1)
+        predictions = [{"id": number, "prediction": one, "reference": true} for number, (one, true) in pairs]
     plan = ScoringPlan(concepts, labels, metrics, uncertain)
     run = read_run(cast(ReportSource, predictions), group_by=group_by, skip_unreferenced=skip_unreferenced)
     return evaluate_run(run, plan)
 
 
-def evaluate_run(run: Run, plan: ScoringPlan) -> dict[str, Any]:
+def evaluate_run(run: RunReports, plan: ScoringPlan) -> dict[str, Any]:
     scored = score_runs([run], plan)
     uncomputed = dict.fromkeys(metric for metric in plan.metrics if metric in scored.not_computed)
     return {
         "format": "dloss-hf/evaluation",
         "format_version": 1,
         **uncomputed,
-        **_result(scored.overall),
+        **_result(scored),
         "not_computed": scored.not_computed,
         "groups": {name: uncomputed | _result(group) for name, group in scored.groups.items()},
     }
@@ -58,7 +68,8 @@ def evaluate_run(run: Run, plan: ScoringPlan) -> dict[str, Any]:
 
 def _result(scored: Scored) -> dict[str, Any]:
     return {
-        **scored.size(),
+        "rows": len(scored.runs[0].reports),
+        "studies": scored.studies,
         **scored.scores[0],
         "constant": scored.constant,
         **scored.breakdown(slice(1)),

@@ -1,16 +1,15 @@
 """Which findings a row states, and where in its text."""
 
 from collections.abc import Iterable
+from functools import cache
 from typing import NamedTuple
 
 from dloss_hf.concepts.mention import NORMAL
 from dloss_hf.concepts.vocabulary import ConceptVocabulary
-from dloss_hf.evaluation.predictions import Run
+from dloss_hf.evaluation.predictions import RunReports
 from dloss_hf.files.errors import DlossError
 
 Finding = tuple[str, str]  # (organ, concept)
-
-UNCERTAIN_POLICIES = ("absent", "present")
 
 
 class Stated(NamedTuple):
@@ -25,7 +24,7 @@ class FindingReader:
     def __init__(
         self, vocabulary: ConceptVocabulary, uncertain: str = "absent", only: Iterable[Finding] | None = None
     ) -> None:
-        if uncertain not in UNCERTAIN_POLICIES:
+        if uncertain not in ("absent", "present"):
             raise DlossError(f"uncertain must be 'absent' or 'present', not {uncertain!r}.")
         self.vocabulary = vocabulary
         every = [(organ, concept) for organ, concepts in vocabulary.organs.items() for concept in concepts]
@@ -35,9 +34,9 @@ class FindingReader:
             raise DlossError(f"There is no finding to score in {vocabulary.name!r}, apart from {NORMAL!r}.")
         self._numbers = {finding: number for number, finding in enumerate(self.findings)}
         self._statuses = {"present", "uncertain"} if uncertain == "present" else {"present"}
-        self._stated: dict[tuple[str, str], tuple[Stated, ...]] = {}
+        self.stated = cache(self._read)
 
-    def organs(self, run: Run) -> list[str]:
+    def organs(self, run: RunReports) -> list[str]:
         """Each row's organ as the vocabulary spells it; "" for a whole report."""
         spellings = {"": ""}
         for report in run.reports:
@@ -47,11 +46,6 @@ class FindingReader:
                 except DlossError as error:
                     raise DlossError(f"{run.where(report)}: {error}") from error
         return [spellings[report.organ] for report in run.reports]
-
-    def stated(self, text: str, organ: str) -> tuple[Stated, ...]:
-        if (text, organ) not in self._stated:
-            self._stated[text, organ] = self._read(text, organ)
-        return self._stated[text, organ]
 
     def _read(self, text: str, organ: str) -> tuple[Stated, ...]:
         return tuple(

@@ -9,18 +9,21 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from dloss_hf.evaluation.finding_reader import Finding, FindingReader
-from dloss_hf.evaluation.predictions import Run
-from dloss_hf.evaluation.statistics import Scores, Statistics, ratio
+from dloss_hf.evaluation.finding_reader import FindingReader
+from dloss_hf.evaluation.predictions import RunReports
+from dloss_hf.evaluation.statistics import MetricValues, Statistics, ratio
 from dloss_hf.files.errors import DlossError
 from dloss_hf.files.progress import progress_if_slow
+from dloss_hf.targets.sample_labels import SampleLabels, find_labels
 
 
 class FindingScorer:
     """The truth of one test set: a label table if there is one, or else the tagged references."""
 
-    def __init__(self, run: Run, reader: FindingReader, labels: Mapping[str, set[Finding]] | None) -> None:
-        self.reader = reader
+    def __init__(
+        self, run: RunReports, reader: FindingReader, labels: Mapping[str, SampleLabels] | None
+    ) -> None:
+        self.reader, self.labelled = reader, labels is not None
         self.row_organs = reader.organs(run)
         self.scan_index = run.scan_index()
         self._shape = (int(self.scan_index[-1]) + 1, len(reader.findings))
@@ -31,14 +34,11 @@ class FindingScorer:
         for number, organ in enumerate(self._organs):
             self._asked[self.scan_index[np.isin(self.row_organs, ["", organ])], number] = True
         # [scans, findings]
-        self.truth = (
-            self._stated([row.reference for row in run.reports])
-            if labels is None
-            else self._labelled(run, labels)
-        )
+        references = [report.reference for report in run.reports]
+        self.truth = self._stated(references) if labels is None else self._labelled(run, labels)
         self._truth_asked = self.truth & self._asked[:, self._organ_of]
 
-    def statistics(self, run: Run) -> Statistics:
+    def statistics(self, run: RunReports) -> Statistics:
         stated = self._stated([report.prediction for report in run.reports])
         blocks = [stated & self.truth, stated, self.truth, self._truth_asked, self._asked]
         return Statistics(
@@ -78,7 +78,7 @@ class FindingScorer:
         # makes this many correct on average. So the mean F1 over all shuffles needs no random draw.
         return correct, stated, true, ratio(stated * true_asked, asked[..., self._organ_of])
 
-    def _score(self, totals: np.ndarray) -> Scores:
+    def _score(self, totals: np.ndarray) -> MetricValues:
         counts = self._counts(totals)
         micro = _rates(*(count.sum(axis=-1) for count in counts))
         each = _rates(*counts)
@@ -98,22 +98,21 @@ class FindingScorer:
                 stated[scan, mention.finding] = True
         return stated
 
-    def _labelled(self, run: Run, labels: Mapping[str, set[Finding]]) -> np.ndarray:
+    def _labelled(self, run: RunReports, labels: Mapping[str, SampleLabels]) -> np.ndarray:
         truth = np.zeros(self._shape, dtype=bool)
-        numbers = {finding: number for number, finding in enumerate(self.reader.findings)}
         studies = run.study_names()
         for report, scan in zip(run.reports, self.scan_index.tolist(), strict=True):
-            present = labels.get(report.id, labels.get(studies[scan]))
-            if present is None:
+            found = find_labels(labels, report.id, studies[scan])
+            if found is None:
                 raise DlossError(
                     f"{run.where(report)}: id {report.id!r} is not in the label table. "
                     "Add it there, or check that both files use the same kind of id."
                 )
-            truth[scan, [numbers[finding] for finding in present]] = True
+            truth[scan] = [finding in found.supported for finding in self.reader.findings]
         return truth
 
 
-def _rates(correct: np.ndarray, stated: np.ndarray, true: np.ndarray, by_chance: np.ndarray) -> Scores:
+def _rates(correct: np.ndarray, stated: np.ndarray, true: np.ndarray, by_chance: np.ndarray) -> MetricValues:
     return {
         "f1_earned": ratio(2 * (correct - by_chance), stated + true),
         "f1": ratio(2 * correct, stated + true),

@@ -1,7 +1,7 @@
 """BLEU-4, ROUGE-L and CIDEr: pycocoevalcap's own counts for each (reference, prediction) pair."""
 
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
@@ -60,11 +60,10 @@ def cider_statistics(pairs: Sequence[Pair], references: Sequence[str]) -> np.nda
     """`references` is the whole test set, repeats included: it sets the weight of each n-gram."""
     cider = import_extra("pycocoevalcap.cider.cider_scorer", "metrics")
     scorer = cider.CiderScorer()
-    frequencies: dict[tuple[str, ...], float] = defaultdict(float)
+    # Unlike the scorer's own defaultdict, a Counter does not grow with every n-gram that is looked up.
+    scorer.document_frequency = Counter()
     for reference, repeats in Counter(references).items():
-        for ngram in cider.precook(reference):
-            frequencies[ngram] += repeats
-    scorer.document_frequency = _ReadOnlyCounts(frequencies)
+        scorer.document_frequency.update(dict.fromkeys(cider.precook(reference), repeats))
     size = min(_CIDER_CHUNK, len(references))
     scores = []
     for start in progress_if_slow(range(0, len(pairs), size), "CIDEr"):
@@ -75,10 +74,3 @@ def cider_statistics(pairs: Sequence[Pair], references: Sequence[str]) -> np.nda
         scorer.crefs = [cooked[reference] for reference, _ in chunk] + [None] * (len(references) - len(chunk))
         scores.extend(scorer.compute_cider())
     return with_row_count(scores)
-
-
-class _ReadOnlyCounts(dict[tuple[str, ...], float]):
-    """Unlike the scorer's defaultdict, this does not grow with every n-gram that a model writes."""
-
-    def __missing__(self, key: tuple[str, ...]) -> float:
-        return 0.0

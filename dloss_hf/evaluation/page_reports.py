@@ -8,13 +8,13 @@ import numpy as np
 
 from dloss_hf.evaluation.finding_reader import Stated
 from dloss_hf.evaluation.findings import FindingScorer
-from dloss_hf.evaluation.predictions import Run
+from dloss_hf.evaluation.predictions import RunReports
 
 # Plain text, or [text, finding, finding, ...]. The text is cut here, because offsets differ in JavaScript.
 Piece = str | list[str | int]
 
 
-def report_data(baseline: Run, candidate: Run, scorer: FindingScorer | None) -> dict[str, Any]:
+def report_data(baseline: RunReports, candidate: RunReports, scorer: FindingScorer | None) -> dict[str, Any]:
     """Each row is [id, organ, group, reference, baseline, candidate, true findings].
 
     The three texts are indices into `texts`, which holds each distinct one once.

@@ -6,7 +6,6 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
 from itertools import pairwise
 from os import PathLike
 from typing import Any, NamedTuple
@@ -14,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dloss_hf.files.errors import DlossError
-from dloss_hf.files.table_cells import cell_text, fold_name
+from dloss_hf.files.table_cells import cell_text
 from dloss_hf.files.tables import Row, open_table
 
 # ROUGE-L takes time and memory in the product of two lengths. Long real reports have a quarter of this.
@@ -25,7 +24,7 @@ _FURTHER_SCAN = re.compile(r"#\d+$")
 ReportSource = str | PathLike[str] | Iterable[Mapping[str, Any]]
 
 
-class Report(NamedTuple):
+class GeneratedReport(NamedTuple):
     """One row. `organ`, `reference`, `group` and `study_id` are "" where the row has none."""
 
     id: str
@@ -42,17 +41,17 @@ class Report(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Run:
+class RunReports:
     """One model's reports, sorted by id and organ, so that the order of a file changes nothing."""
 
     name: str
-    reports: list[Report]
+    reports: list[GeneratedReport]
 
     @property
     def has_references(self) -> bool:
         return bool(self.reports[0].reference)
 
-    def where(self, report: Report) -> str:
+    def where(self, report: GeneratedReport) -> str:
         return f"{self.name}, row {report.row}"
 
     def scan_index(self) -> np.ndarray:
@@ -70,7 +69,7 @@ class Run:
         """[scans]: the study of each scan, counted from 0."""
         return np.unique(self.study_names(), return_inverse=True)[1]
 
-    def subset(self, rows: Sequence[int]) -> "Run":
+    def subset(self, rows: Sequence[int]) -> "RunReports":
         return replace(self, reports=[self.reports[row] for row in rows])
 
     def groups(self) -> dict[str, list[int]]:
@@ -91,12 +90,11 @@ def read_run(
     group_by: str | None = None,
     skip_unreferenced: bool = False,
     name: str = "the reports",
-) -> Run:
+) -> RunReports:
     """Read and check one run. `name` stands in messages for rows that come from memory."""
     if isinstance(source, str | PathLike):
         name = str(source)
-        table = open_table(name, required=["id", "prediction", *([group_by] if group_by else [])])
-        rows: Iterable[Row] = table
+        rows: Iterable[Row] = open_table(name, required=["id", "prediction", *filter(None, [group_by])])
     else:
         rows = _memory_rows(source, name)
     reports = [_report(row, group_by) for row in rows]
@@ -104,36 +102,22 @@ def read_run(
         raise DlossError(f"There are no rows in {name}.")
     if skip_unreferenced and any(report.reference for report in reports):
         reports = [report for report in reports if report.reference]
-    run = Run(name, reports)
+    run = RunReports(name, reports)
     _check_references(run)
     run.reports.sort(key=lambda report: (report.id, report.organ))
     _check_keys(run)
     return run
 
 
-def rows_from_texts(predictions: Sequence[str], references: Sequence[str]) -> list[dict[str, Any]]:
-    if len(predictions) != len(references):
-        raise DlossError(
-            f"There are {len(predictions)} predictions for {len(references)} references. "
-            "Give one of each for every report."
-        )
-    pairs = enumerate(zip(predictions, references, strict=True), start=1)
-    return [{"id": number, "prediction": written, "reference": true} for number, (written, true) in pairs]
-
-
-def check_same_rows(first: Run, other: Run) -> None:
+def check_same_rows(first: RunReports, other: RunReports) -> None:
     """Two runs can be compared only on the same studies, organs, references and groups."""
-    if len(first.reports) != len(other.reports) or any(
-        ours[:2] != theirs[:2] for ours, theirs in zip(first.reports, other.reports, strict=True)
-    ):
-        for having, lacking in [(first, other), (other, first)]:
-            known = {report[:2] for report in lacking.reports}
-            extra = [report for report in having.reports if report[:2] not in known]
-            if extra:
-                raise DlossError(
-                    f"{having.where(extra[0])}: {extra[0].label} is not in {lacking.name} "
-                    f"(rows like this: {len(extra):,}). Generate every file from the same table and split."
-                )
+    for having, lacking in [(first, other), (other, first)]:
+        known = {(report.id, report.organ) for report in lacking.reports}
+        if extra := [report for report in having.reports if (report.id, report.organ) not in known]:
+            raise DlossError(
+                f"{having.where(extra[0])}: {extra[0].label} is not in {lacking.name} "
+                f"(rows like this: {len(extra):,}). Generate every file from the same table and split."
+            )
     for ours, theirs in zip(first.reports, other.reports, strict=True):
         for field in ("reference", "group", "study_id"):
             one, two = getattr(ours, field), getattr(theirs, field)
@@ -151,31 +135,23 @@ def _memory_rows(records: Iterable[Mapping[str, Any]], name: str) -> Iterator[Ro
                 f"{name}, row {number}: a row must be a dict with 'id' and 'prediction'. "
                 "For plain strings, pass `references` too."
             )
-        yield Row(number, f"{name}, row {number}", dict(record))
-
-
-@lru_cache(maxsize=64)
-def _columns(names: tuple[str, ...], group_by: str | None) -> list[str | None]:
-    """The row's own name for each field of a report. Rows mostly share their names, so this is kept."""
-    folded = {fold_name(str(name)): name for name in reversed(names)}
-    wanted = ("id", "organ", "prediction", "reference", group_by or "", "study_id")
-    return [name and (name if name in names else folded.get(fold_name(name))) for name in wanted]
+        yield Row(number, f"{name}, row {number}", {str(column): cell for column, cell in record.items()})
 
 
 def _cell(row: Row, column: str | None) -> str:
-    value = row.values[column] if column else ""
+    value = row.cell(column) if column else ""
     if isinstance(value, (list, dict)):
         raise DlossError(f"{row.where}: {column!r} must be one piece of text, not a {type(value).__name__}.")
     # Runs repeat ids and references, and interning keeps one copy of each.
     return sys.intern(unicodedata.normalize("NFC", cell_text(value)))
 
 
-def _report(row: Row, group_by: str | None) -> Report:
-    columns = _columns(tuple(row.values), group_by)
-    if not columns[Report._fields.index("prediction")]:
+def _report(row: Row, group_by: str | None) -> GeneratedReport:
+    if row.cell("prediction", default=...) is ...:
         raise DlossError(f"{row.where}: there is no 'prediction'. Write \"\" for an empty output.")
+    columns = ("id", "organ", "prediction", "reference", group_by, "study_id")
     scan, organ, prediction, reference, group, study = [_cell(row, column) for column in columns]
-    report = Report(scan, sys.intern(organ.lower()), prediction, reference, group, study, row.number)
+    report = GeneratedReport(scan, sys.intern(organ.lower()), prediction, reference, group, study, row.number)
     if not report.id:
         raise DlossError(f"{row.where}: there is no 'id'. Every row needs the id of its study.")
     if group_by and not report.group:
@@ -188,7 +164,7 @@ def _report(row: Row, group_by: str | None) -> Report:
     return report
 
 
-def _check_references(run: Run) -> None:
+def _check_references(run: RunReports) -> None:
     lacking = [report for report in run.reports if not report.reference]
     if 0 < len(lacking) < len(run.reports):
         raise DlossError(
@@ -198,7 +174,7 @@ def _check_references(run: Run) -> None:
         )
 
 
-def _check_keys(run: Run) -> None:
+def _check_keys(run: RunReports) -> None:
     for earlier, later in pairwise(run.reports):
         if earlier.id != later.id:
             continue

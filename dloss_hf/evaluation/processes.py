@@ -8,7 +8,7 @@ from accelerate.utils import broadcast_object_list, gather_object
 from dloss_hf.files.errors import DlossError
 from dloss_hf.files.progress import progress_if_slow
 
-Result = TypeVar("Result")
+Returned = TypeVar("Returned")
 
 
 def in_shared_batches(
@@ -29,7 +29,7 @@ def in_shared_batches(
     return [by_row[row] for row in range(rows)]
 
 
-def on_main_process(args: Any, work: Callable[[], Result]) -> Result:
+def on_main_process(args: Any, work: Callable[[], Returned]) -> Returned:
     """Every process gets the result or the error, so that none is left waiting."""
     outcome: Any = None
     if args.process_index == 0:

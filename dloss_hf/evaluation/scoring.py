@@ -1,23 +1,22 @@
 """Every score of one or more runs on one test set, and on each group of its rows."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from dloss_hf.concepts.vocabulary import ConceptVocabulary, as_vocabulary
+from dloss_hf.concepts.vocabulary import as_vocabulary
 from dloss_hf.evaluation import controls
 from dloss_hf.evaluation.finding_reader import FindingReader
 from dloss_hf.evaluation.findings import FindingScorer
-from dloss_hf.evaluation.labels import read_labels
 from dloss_hf.evaluation.metric_names import DEFAULT_METRICS, text_metrics
-from dloss_hf.evaluation.predictions import Run
+from dloss_hf.evaluation.predictions import RunReports, check_same_rows
 from dloss_hf.evaluation.statistics import Statistics
 from dloss_hf.evaluation.text_metrics import TextScorer
 from dloss_hf.files.errors import DlossError
-
-Concepts = str | Path | ConceptVocabulary
+from dloss_hf.targets.label_columns import read_label_columns
+from dloss_hf.targets.label_files import VocabularySource
 
 _LANGUAGE_SAMPLE = 200
 
@@ -27,7 +26,7 @@ class ScoringPlan:
 
     def __init__(
         self,
-        concepts: Concepts | None = None,
+        concepts: VocabularySource | None = None,
         labels: str | PathLike[str] | None = None,
         metrics: str | Iterable[str] = DEFAULT_METRICS,
         uncertain: str = "absent",
@@ -38,46 +37,43 @@ class ScoringPlan:
             )
         self.metrics = text_metrics(metrics)
         self.vocabulary = None if concepts is None else as_vocabulary(concepts)
-        self.labels = None
+        self._uncertain, self._labelled_findings, self.labels = uncertain, None, None
         if labels is not None and self.vocabulary is not None:
-            self.labels = read_labels(Path(labels), self.vocabulary, uncertain)
-        self.uncertain = uncertain
+            self._labelled_findings, self.labels = read_label_columns(
+                Path(labels), self.vocabulary, uncertain_is_present=uncertain == "present"
+            )
         if self.new_reader() is None and not self.metrics:
             raise DlossError("There is nothing to score. Give --concepts, or name some --metrics.")
 
     def new_reader(self) -> FindingReader | None:
         if self.vocabulary is None:
             return None
-        return FindingReader(self.vocabulary, self.uncertain, self.labels.findings if self.labels else None)
+        return FindingReader(self.vocabulary, self._uncertain, self._labelled_findings)
 
-    def check_references(self, run: Run) -> None:
+    def check_rows(self, run: RunReports, reader: FindingReader | None = None) -> FindingScorer | None:
+        """Refuses rows with no reference, an unknown organ or no label. Returns their findings' scorer."""
         if not run.has_references and self.labels is None:
             raise DlossError(
                 f"{run.where(run.reports[0])}: the 'reference' is missing or empty, as in every other row. "
                 "Generate from a table that holds the reports, or give a label table with --labels."
             )
-
-    def check_rows(self, run: Run) -> None:
-        """Raise now what scoring would raise later: no references, an unknown organ, a missing label."""
-        self.check_references(run)
-        if reader := self.new_reader():
-            FindingScorer(run, reader, self.labels.present if self.labels else None)
+        reader = reader or self.new_reader()
+        return FindingScorer(run, reader, self.labels) if reader else None
 
 
 @dataclass(frozen=True)
 class Scored:
-    """The lists have one entry for each run."""
+    """The scores of several runs on the same rows. The lists have one entry for each run."""
 
-    runs: list[Run]
+    runs: list[RunReports]
     studies: int
     statistics: list[list[Statistics]]
     scores: list[dict[str, float]]
     constant: dict[str, float]
     finding_scorer: FindingScorer | None
     warnings: list[str]
-
-    def size(self) -> dict[str, int]:
-        return {"rows": len(self.runs[0].reports), "studies": self.studies}
+    groups: dict[str, "Scored"] = field(default_factory=dict)
+    not_computed: dict[str, str] = field(default_factory=dict)
 
     def breakdown(self, runs: slice) -> dict[str, list[dict[str, Any]]]:
         if self.finding_scorer is None:
@@ -88,24 +84,15 @@ class Scored:
         return controls.model_warnings(self.runs[run], self.scores[run], self.constant, self.studies)
 
 
-@dataclass(frozen=True)
-class ScoredGroups:
-    overall: Scored
-    groups: dict[str, Scored]
-    not_computed: dict[str, str]
-
-
-def score_runs(runs: list[Run], plan: ScoringPlan) -> ScoredGroups:
-    """The runs hold the same rows. A group scores as it would in a file of its own."""
+def score_runs(runs: list[RunReports], plan: ScoringPlan) -> Scored:
+    """A group of rows scores as it would in a file of its own."""
     first, reader = runs[0], plan.new_reader()
-    plan.check_references(first)
+    for run in runs[1:]:
+        check_same_rows(first, run)
     parts = {"": list(range(len(first.reports))), **first.groups()}
     subsets = {name: [run.subset(rows) for run in runs] for name, rows in parts.items()}
     # An unknown organ or a missing label is found here, before the slow metrics start.
-    present = plan.labels.present if plan.labels else None
-    findings = {
-        name: FindingScorer(part[0], reader, present) if reader else None for name, part in subsets.items()
-    }
+    findings = {name: plan.check_rows(part[0], reader) for name, part in subsets.items()}
 
     text, not_computed = None, dict.fromkeys(plan.metrics, "The rows have no reference.")
     if first.has_references and plan.metrics:
@@ -130,11 +117,11 @@ def score_runs(runs: list[Run], plan: ScoringPlan) -> ScoredGroups:
     else:
         sample = [report.reference or report.prediction for report in first.reports[:_LANGUAGE_SAMPLE]]
         overall.warnings.extend(filter(None, [plan.vocabulary.language_warning(sample)]))
-    return ScoredGroups(overall, scored, not_computed)
+    return replace(overall, groups=scored, not_computed=not_computed)
 
 
 def _score(
-    runs: list[Run],
+    runs: list[RunReports],
     rows: Sequence[int],
     text: TextScorer | None,
     findings: FindingScorer | None,

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-Scores = dict[str, np.ndarray]
+MetricValues = dict[str, np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -14,7 +14,7 @@ class Statistics:
     """What one run's metric needs from each scan, and how the totals become scores."""
 
     per_scan: Any  # [scans, columns], a dense array or a SciPy sparse one
-    score: Callable[[np.ndarray], Scores]  # totals [..., columns] -> {metric: [...]}
+    score: Callable[[np.ndarray], MetricValues]  # totals [..., columns] -> {metric: [...]}
 
     def overall(self) -> dict[str, float]:
         totals = np.asarray(self.per_scan.sum(axis=0), dtype=float).ravel()

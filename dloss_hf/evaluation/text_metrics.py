@@ -9,7 +9,7 @@ from dloss_hf.evaluation import overlap
 from dloss_hf.evaluation.clinical import CLINICAL_METRICS, clinical_statistics
 from dloss_hf.evaluation.meteor import meteor_score, meteor_statistics
 from dloss_hf.evaluation.metric_names import TEXT_METRICS
-from dloss_hf.evaluation.statistics import Scores, Statistics, mean_of_rows
+from dloss_hf.evaluation.statistics import MetricValues, Statistics, mean_of_rows
 from dloss_hf.files.errors import DlossError
 
 _ROW_STATISTICS: dict[str, Callable[[Sequence[overlap.Pair]], np.ndarray]] = {
@@ -94,7 +94,7 @@ class TextScorer:
         return values, renumbered.reshape(wanted.shape)
 
 
-def _score(metric: str, totals: np.ndarray) -> Scores:
+def _score(metric: str, totals: np.ndarray) -> MetricValues:
     return {metric: _CORPUS_SCORES.get(metric, mean_of_rows)(totals)}
 
 

@@ -1,13 +1,31 @@
 """The one error that users are meant to read, and helpers that word it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 from importlib import import_module
 from types import ModuleType
 
 
 class DlossError(ValueError):
-    """Bad input or an unsupported setup. The message names the cause and the fix."""
+    """Bad input or an unsupported setup. The message names the cause and the fix.
+
+    Example: `evaluate_reports("gone.csv")` raises `DlossError("gone.csv does not exist.")`.
+    """
+
+
+@contextmanager
+def reading(path: object, fault: str, fix: str = "Save or copy it again.") -> Iterator[None]:
+    """Names the file in any error of the library that reads it. `fault` says what a bad file is."""
+    try:
+        yield
+    except (DlossError, MemoryError, ImportError):
+        raise
+    except Exception as error:  # On a damaged file, decoders raise errors of nearly every class.
+        if isinstance(error, OSError) and error.strerror:
+            raise DlossError(f"{path} cannot be read: {error.strerror}.") from error
+        cause = str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".")
+        raise DlossError(f"{path} {fault} ({cause}). {fix}") from error
 
 
 def require(condition: object, message: str) -> None:

@@ -34,13 +34,9 @@ def fetch_file(source: str | Path, filename: str) -> Path:
 def ensure_repository(repo_id: str, *, private: bool = True, token: str | None = None) -> str:
     """Create the repository if it is missing, and return its full id."""
     from huggingface_hub import HfApi
-    from huggingface_hub.errors import HfHubHTTPError
 
     api = HfApi(token=token)
-    try:
-        return api.create_repo(repo_id, private=private).repo_id
-    except HfHubHTTPError:
-        full_id = api.create_repo(repo_id, private=private, exist_ok=True).repo_id
+    full_id = api.create_repo(repo_id, private=private, exist_ok=True).repo_id
     # An existing repository keeps its visibility, whatever the request says.
     if private and api.repo_info(full_id).private is False:
         raise DlossError(

@@ -3,9 +3,11 @@
 import json
 import math
 import re
+from functools import lru_cache
 from typing import Any
 
 
+@lru_cache(maxsize=4096)
 def fold_name(name: str) -> str:
     """A column name without what people vary: letter case, spaces, hyphens and underscores."""
     return "".join(name.casefold().replace("_", " ").replace("-", " ").split()).lstrip("\ufeff")

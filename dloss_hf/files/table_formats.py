@@ -6,45 +6,23 @@ import json
 import os
 import re
 import warnings
-import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, TextIO
-from xml.etree.ElementTree import ParseError
-from zipfile import BadZipFile
 
-from dloss_hf.files.errors import DlossError
+from dloss_hf.files.errors import DlossError, reading
 from dloss_hf.files.table_cells import fold_name
-from dloss_hf.files.table_grids import Grid, Record, Wanted, best_grid
+from dloss_hf.files.table_headers import HeaderTest, Layout, Record, find_header
 
 MAX_CELL_CHARACTERS = 10_000_000
 
-
-@dataclass(frozen=True)
-class Source:
-    columns: list[str]
-    records: Callable[[], Iterator[Record]]
+# The column names, and a function that reads the records from the start.
+Source = tuple[list[str], Callable[[], Iterator[Record]]]
 
 
-@contextmanager
-def reading(path: Path) -> Iterator[None]:
-    """Reword the ways in which a file fails to be read."""
-    try:
-        yield
-    except UnicodeDecodeError as error:
-        raise DlossError(
-            f"{path} is not UTF-8 text. Save it again as UTF-8 (in Excel: 'CSV UTF-8', or .xlsx)."
-        ) from error
-    except (BadZipFile, EOFError, ParseError, gzip.BadGzipFile, zlib.error) as error:
-        raise DlossError(f"{path} is damaged, or is not what its extension says: {error}.") from error
-    except OSError as error:
-        raise DlossError(f"{path} cannot be read: {error.strerror or error}.") from error
-
-
-def open_source(path: Path, wanted: Wanted) -> Source:
+def open_source(path: Path, is_header: HeaderTest) -> Source:
     if path.is_dir():
         saved_by_datasets = (path / "state.json").exists() or (path / "dataset_dict.json").exists()
         return _saved_dataset(path) if saved_by_datasets else _text_folder(path)
@@ -52,10 +30,9 @@ def open_source(path: Path, wanted: Wanted) -> Source:
         raise DlossError(f"{path} is a pipe or a device, and tables are read twice. Save it to a file.")
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     if suffix in {".csv", ".tsv", ".tab", ".txt"}:
-        separators = "\t,;|" if suffix != ".csv" else ",;\t|"
-        return _from_grids(path, [partial(_delimited_cells, path, mark) for mark in separators], wanted)
+        return _delimited(path, ",;\t|" if suffix == ".csv" else "\t,;|", is_header)
     if suffix in {".xlsx", ".xlsm"}:
-        return _workbook(path, wanted)
+        return _workbook(path, is_header)
     if suffix in {".jsonl", ".ndjson", ".json"}:
         return _json_objects(path)
     if suffix in {".parquet", ".pq"}:
@@ -66,15 +43,28 @@ def open_source(path: Path, wanted: Wanted) -> Source:
     )
 
 
-def _open_text(path: Path) -> TextIO:
-    if path.suffix.lower() == ".gz":
-        return gzip.open(path, "rt", encoding="utf-8-sig")
-    return path.open(encoding="utf-8-sig")
+@contextmanager
+def _open_text(path: Path) -> Iterator[TextIO]:
+    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
+    try:
+        with opener(path, "rt", encoding="utf-8-sig") as stream:
+            yield stream
+    except UnicodeDecodeError as error:
+        raise DlossError(
+            f"{path} is not UTF-8 text. Save it again as UTF-8 (in Excel: 'CSV UTF-8', or .xlsx)."
+        ) from error
 
 
-def _from_grids(path: Path, grids: Sequence[Grid], wanted: Wanted, sheets: bool = False) -> Source:
-    layout = best_grid(grids, wanted, first_that_fits=sheets)
-    return Source([name for name in layout.header if name], partial(layout.records, path))
+def _source(path: Path, layout: Layout) -> Source:
+    if layout.error:
+        raise layout.error
+    return [name for name in layout.header if name], partial(layout.records, path)
+
+
+def _delimited(path: Path, separators: str, is_header: HeaderTest) -> Source:
+    """Read with the separator that gives the wanted columns and the most regular rows."""
+    layouts = [find_header(partial(_delimited_cells, path, mark), is_header) for mark in separators]
+    return _source(path, max(layouts, key=lambda one: (one.has_required, one.regularity, len(one.header))))
 
 
 def _delimited_cells(path: Path, separator: str) -> Iterator[Sequence[Any]]:
@@ -98,19 +88,17 @@ def _open_workbook(path: Path) -> Iterator[Any]:
     import openpyxl
 
     with path.open("rb") as stream:
-        try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore", UserWarning)  # about styles, which are not used here
-                book = openpyxl.load_workbook(stream, read_only=True, data_only=True)
-        except KeyError as error:
-            raise DlossError(f"{path} is not an Excel workbook. Save it again as .xlsx.") from error
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", UserWarning)  # about styles, which are not used here
+            book = openpyxl.load_workbook(stream, read_only=True, data_only=True)
         yield book
 
 
-def _workbook(path: Path, wanted: Wanted) -> Source:
+def _workbook(path: Path, is_header: HeaderTest) -> Source:
     with _open_workbook(path) as book:
         titles = [sheet.title for sheet in book.worksheets if sheet.sheet_state == "visible"]
-    return _from_grids(path, [partial(_sheet_cells, path, title) for title in titles], wanted, sheets=True)
+    layouts = [find_header(partial(_sheet_cells, path, title), is_header) for title in titles]
+    return _source(path, max(layouts, key=lambda one: (one.has_required, min(len(one.header), 2))))
 
 
 def _sheet_cells(path: Path, title: str) -> Iterator[Sequence[Any]]:
@@ -148,7 +136,7 @@ def _json_objects(path: Path) -> Source:
                 )
             yield number, None, values
 
-    return Source(list(first_spelling.values()), records)
+    return list(first_spelling.values()), records
 
 
 def _json_rows(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
@@ -174,34 +162,23 @@ def _parse_json(text: str, where: str) -> Any:
 
 
 def _parquet(path: Path) -> Source:
-    import pyarrow
-    import pyarrow.parquet
-
-    @contextmanager
-    def opened() -> Iterator[Any]:
-        try:
-            with pyarrow.parquet.ParquetFile(path) as file:
-                yield file
-        except pyarrow.ArrowException as error:
-            raise DlossError(f"{path} is damaged, or is not a Parquet file: {error}") from error
+    from pyarrow.parquet import ParquetFile
 
     def records() -> Iterator[Record]:
-        with opened() as file:
+        with ParquetFile(path) as file:
             rows = (row for batch in file.iter_batches(batch_size=256) for row in batch.to_pylist())
             for number, row in enumerate(rows, 1):
                 yield number, None, row
 
-    with opened() as file:
-        return Source(file.schema_arrow.names, records)
+    with reading(path, "is damaged, or is not a Parquet file"), ParquetFile(path) as file:
+        return file.schema_arrow.names, records
 
 
 def _saved_dataset(path: Path) -> Source:
     import datasets
 
-    try:
+    with reading(path, "is not a complete `datasets` folder"):
         saved = datasets.load_from_disk(str(path))
-    except (ValueError, KeyError) as error:
-        raise DlossError(f"{path} is not a complete `datasets` folder: {error}") from error
     parts = dict(saved) if isinstance(saved, datasets.DatasetDict) else {None: saved}
     columns = [name for part in parts.values() for name in part.column_names]
 
@@ -213,7 +190,7 @@ def _saved_dataset(path: Path) -> Source:
                 else:
                     yield number, f"{path / split}, row {number}", {"split": split, **row}
 
-    return Source(list(dict.fromkeys(columns if None in parts else [*columns, "split"])), records)
+    return list(dict.fromkeys(columns if None in parts else [*columns, "split"])), records
 
 
 def _text_files(folder: Path) -> Iterator[Path]:
@@ -233,10 +210,10 @@ def _text_folder(path: Path) -> Source:
 
     def records() -> Iterator[Record]:
         for number, file in enumerate(_text_files(path), 1):
-            with reading(file), _open_text(file) as stream:
+            with reading(file, "is damaged"), _open_text(file) as stream:
                 text = stream.read(MAX_CELL_CHARACTERS + 1)
             if len(text) > MAX_CELL_CHARACTERS:
                 raise DlossError(f"{file} is longer than {MAX_CELL_CHARACTERS:,} characters. Split it.")
             yield number, str(file), {"id": file.stem, "text": text}
 
-    return Source(["id", "text"], records)
+    return ["id", "text"], records

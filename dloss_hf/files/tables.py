@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from dloss_hf.files.atomic import atomic_text
-from dloss_hf.files.errors import DlossError
+from dloss_hf.files.errors import DlossError, reading
 from dloss_hf.files.table_cells import cell_text, fold_name, is_empty
-from dloss_hf.files.table_formats import Source, open_source, reading
-from dloss_hf.files.table_grids import Wanted
+from dloss_hf.files.table_formats import Source, open_source
+from dloss_hf.files.table_headers import header_test
 
+_DAMAGED = "is damaged, or is not what its extension says"
 _PROSE = re.compile(r".{41}|\n|[a-z]{4}[.:] \D|[a-z]{4}\.$", re.IGNORECASE)
 
 
@@ -24,14 +25,16 @@ class Row:
     where: str
     values: dict[str, Any]
 
+    def cell(self, column: str, default: Any = None) -> Any:
+        """The value under any spelling of the column's name."""
+        if column in self.values:
+            return self.values[column]
+        wanted = fold_name(column)
+        return next((cell for name, cell in self.values.items() if fold_name(name) == wanted), default)
+
     def text(self, column: str) -> str:
         """The cell as stripped text; "" where it is empty or missing."""
-        if column in self.values:
-            return cell_text(self.values[column])
-        wanted = fold_name(column)
-        return next(
-            (cell_text(value) for name, value in self.values.items() if fold_name(name) == wanted), ""
-        )
+        return cell_text(self.cell(column))
 
 
 class Table:
@@ -39,8 +42,7 @@ class Table:
 
     def __init__(self, path: Path, source: Source) -> None:
         self.path = path
-        self.columns = source.columns
-        self._source = source
+        self.columns, self._records = source
 
     def find(self, *names: str) -> str | None:
         """The header's own spelling of the first of `names` that the table has."""
@@ -70,8 +72,8 @@ class Table:
         return folder / Path(cell.strip().replace("\\", "/")).expanduser()
 
     def __iter__(self) -> Iterator[Row]:
-        with reading(self.path):
-            for number, where, values in self._source.records():
+        with reading(self.path, _DAMAGED):
+            for number, where, values in self._records():
                 if not all(map(is_empty, values.values())):
                     yield Row(number, where or f"{self.path}, row {number}", values)
 
@@ -84,8 +86,8 @@ def open_table(path: str | Path, *, required: Sequence[str] = (), usual: Sequenc
     path = Path(path)
     if not path.exists():
         raise DlossError(f"{path} does not exist.")
-    with reading(path):
-        table = Table(path, open_source(path, Wanted(required, usual)))
+    with reading(path, _DAMAGED):
+        table = Table(path, open_source(path, header_test(required, usual)))
     if not table.columns:
         raise DlossError(f"{path} is empty: it has no header and no rows.")
     for name in required:

@@ -6,19 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from dloss_hf.files.atomic import atomic_text
-from dloss_hf.files.errors import DlossError
-
-
-def read_json_object(path: str | Path) -> dict[str, Any]:
-    try:
-        content = json.loads(Path(path).read_bytes())
-    except OSError as error:
-        raise DlossError(f"{path} cannot be read: {error.strerror}.") from error
-    except ValueError as error:
-        raise DlossError(f"{path} is not valid JSON: {error}.") from error
-    if not isinstance(content, dict):
-        raise DlossError(f"{path} must hold one JSON object, not a {type(content).__name__}.")
-    return content
+from dloss_hf.files.errors import DlossError, reading
 
 
 def write_versioned(path: str | Path, kind: str, version: int, payload: Mapping[str, Any]) -> None:
@@ -30,7 +18,10 @@ def write_versioned(path: str | Path, kind: str, version: int, payload: Mapping[
 
 def read_versioned(path: str | Path, kind: str, newest: int) -> dict[str, Any]:
     """The payload of a file from `write_versioned`. A file with no stamp, as people type it, passes too."""
-    content = read_json_object(path)
+    with reading(path, "is not valid JSON"):
+        content = json.loads(Path(path).read_bytes())
+    if not isinstance(content, dict):
+        raise DlossError(f"{path} must hold one JSON object, not a {type(content).__name__}.")
     stamp = content.pop("format", f"dloss-hf/{kind}")
     version = content.pop("format_version", 1)
     if stamp != f"dloss-hf/{kind}":

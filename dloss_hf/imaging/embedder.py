@@ -1,16 +1,16 @@
 """From scans to features, by whichever kind of encoder the settings name."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from functools import cached_property
 from itertools import islice
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
 
 from dloss_hf.files.errors import DlossError
-from dloss_hf.imaging.crops import Crop, scan_crops
+from dloss_hf.imaging.crops import scan_crops
 from dloss_hf.imaging.feature_files import FEATURE_SUFFIXES, as_vectors, read_feature_file
 from dloss_hf.imaging.function_encoder import FunctionEncoder
 from dloss_hf.imaging.hub_encoder import BATCH_SIZE, HubEncoder
@@ -22,16 +22,6 @@ from dloss_hf.imaging.trusted_encoders import is_trusted, remember_as_trusted
 from dloss_hf.imaging.volumes import is_volume
 
 Features = dict[str, np.ndarray]  # organ ("" for a whole image or scan) to [vectors, width]
-
-
-class Encoder(Protocol):
-    @property
-    def weights(self) -> str | None:
-        """A digest of the weights, where they can be seen."""
-
-    def encode_images(self, images: Sequence[Image.Image]) -> list[Any]: ...
-
-    def encode_crop(self, crop: Crop) -> Any: ...
 
 
 class Embedder:
@@ -86,7 +76,8 @@ class Embedder:
         return self.settings.to_record(weights)
 
     @cached_property
-    def _encoder(self) -> Encoder:
+    def _encoder(self) -> FunctionEncoder | PackagedEncoder | HubEncoder:
+        """Each kind has `encode_images`, `encode_crop` and `weights`, a digest of what it computes with."""
         if self.settings.is_function:
             return FunctionEncoder(self._name)
         if self._name in PACKAGED_ENCODERS:
@@ -113,10 +104,8 @@ class Embedder:
             return {}
         pictures = {}
         for path in (scan.paths[0] for scan in batch if not is_volume(scan.paths[0])):
-            try:
+            with suppress(DlossError):
                 pictures[path] = self._encoder.fitted(load_image(path))
-            except DlossError:
-                continue
         encoded = self._encoder.encode_images(list(pictures.values())) if pictures else []
         return dict(zip(pictures, encoded, strict=True))
 

@@ -1,18 +1,15 @@
 """Features computed elsewhere, and the one shape that all features are brought to."""
 
 import pickle
-import zipfile
-import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from safetensors import SafetensorError
 from safetensors.torch import load_file
 
-from dloss_hf.files.errors import DlossError
+from dloss_hf.files.errors import DlossError, reading
 from dloss_hf.imaging.masks import ORGAN_CLASSES
 
 FEATURE_SUFFIXES = (".npy", ".npz", ".pt", ".pth", ".safetensors")
@@ -24,12 +21,11 @@ _UNNAMED = {"arr 0", "features", "feature", "embeddings", "embedding", "data"}
 def as_vectors(value: Any, source: str) -> np.ndarray:
     """Float32 [vectors, width] from an array or tensor of that shape, of [width], or of a batch of one."""
     try:
-        tensor = isinstance(value, torch.Tensor)
-        array = value.detach().float().cpu().numpy() if tensor else np.asarray(value)
+        array = value.detach().float().cpu().numpy() if torch.is_tensor(value) else np.asarray(value)
+        if array.dtype.kind not in "iufb":
+            raise TypeError(array.dtype)
     except (TypeError, ValueError, RuntimeError) as error:
         raise DlossError(f"{source} is a {type(value).__name__}, not one array of numbers.") from error
-    if array.dtype.kind not in "iufb":
-        raise DlossError(f"{source} is a {type(value).__name__}, not one array of numbers.")
     shape = array.shape
     while array.ndim > 2 and len(array) == 1:
         array = array[0]
@@ -72,11 +68,14 @@ def _load(path: Path) -> Any:
             f"{path} is not a file of features ({', '.join(FEATURE_SUFFIXES)}). For an image or a volume, "
             "name an encoder with --encoder."
         )
-    try:
+    with reading(path, "is damaged or holds no plain arrays"):
         if suffix == ".safetensors":
             return load_file(path)
         if suffix in (".pt", ".pth"):
-            return torch.load(path, map_location="cpu", weights_only=True)
+            try:
+                return torch.load(path, map_location="cpu", weights_only=True)
+            except pickle.UnpicklingError as error:
+                raise ValueError("Python objects are never loaded") from error
         content = np.load(path, mmap_mode="r", allow_pickle=False)
         if isinstance(content, np.ndarray):
             return content
@@ -84,21 +83,3 @@ def _load(path: Path) -> Any:
             if sum(member.file_size for member in content.zip.infolist()) > 8 * MAX_FEATURE_VALUES:
                 raise ValueError(f"over the limit of {MAX_FEATURE_VALUES:,} values")
             return dict(content)
-    except (FileNotFoundError, PermissionError) as error:
-        raise DlossError(f"{path} cannot be read: {error.strerror or error}.") from error
-    except pickle.UnpicklingError as error:
-        raise DlossError(
-            f"{path} is damaged, or holds Python objects, which are never loaded. Save plain tensors."
-        ) from error
-    except (
-        OSError,
-        ValueError,
-        EOFError,
-        LookupError,
-        RuntimeError,
-        SafetensorError,
-        zipfile.BadZipFile,
-        zlib.error,
-    ) as error:
-        cause = str(error).partition(". ")[0]
-        raise DlossError(f"{path} is damaged or holds no plain arrays ({cause}). Save it again.") from error

@@ -3,35 +3,27 @@
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageOps
 
-from dloss_hf.files.errors import DlossError
+from dloss_hf.files.errors import DlossError, reading
 
 MAX_PIXELS = 80_000_000
+_FIX = "Give PNG, JPEG or TIFF; convert DICOM first."
 _DEEP_MODES = ("I", "F")  # the first letter of every Pillow mode with more than 8 bits
 
 
 def load_image(path: str | Path) -> Image.Image:
     """The picture in `path` as upright 8-bit RGB. Deeper grey images are stretched over their own range."""
-    try:
-        with Image.open(path) as image:
-            if image.width * image.height > MAX_PIXELS:
-                raise DlossError(
-                    f"{path} has {image.width} x {image.height} pixels, over the limit of {MAX_PIXELS:,}. "
-                    "Save a smaller copy."
-                )
-            # A JPEG with a preview inside opens as a two-frame MPO, and its first frame is the picture.
-            if getattr(image, "n_frames", 1) > 1 and image.format != "MPO":
-                raise DlossError(f"{path} holds several frames. Save the one to read as a file of its own.")
-            upright = ImageOps.exif_transpose(image)
-    except DlossError:
-        raise
-    except UnidentifiedImageError as error:
-        raise DlossError(
-            f"{path} is not an image that Pillow reads. Give PNG, JPEG or TIFF; convert DICOM first."
-        ) from error
-    except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
-        raise DlossError(f"{path} cannot be read: {getattr(error, 'strerror', None) or error}.") from error
+    with reading(path, "is damaged, or is not an image", _FIX), Image.open(path) as image:
+        if image.width * image.height > MAX_PIXELS:
+            raise DlossError(
+                f"{path} has {image.width} x {image.height} pixels, over the limit of {MAX_PIXELS:,}. "
+                "Save a smaller copy."
+            )
+        # A JPEG with a preview inside opens as a two-frame MPO, and its first frame is the picture.
+        if getattr(image, "n_frames", 1) > 1 and image.format != "MPO":
+            raise DlossError(f"{path} holds several frames. Save the one to read as a file of its own.")
+        upright = ImageOps.exif_transpose(image)
     if upright.mode.startswith(_DEEP_MODES):
         upright = _stretched_to_8_bits(upright, path)
     return upright.convert("RGB")

@@ -39,10 +39,7 @@ class Region:
 
 
 def organ_regions(mask: Path, scan: Volume, margin: float) -> dict[str, Region]:
-    """The organs that lie in the scan.
-
-    `mask` is one labelled file or a folder; `margin` is in millimetres.
-    """
+    """The organs in the scan. `mask` is one labelled file or a folder; `margin` is in millimetres."""
     masks = _from_folder(mask, scan) if mask.is_dir() else _from_labels(mask, scan)
     reach = np.round(margin / scan.spacing).astype(int).tolist()
     regions = {organ: _region(inside, reach) for organ, inside in masks if inside.any()}
@@ -110,12 +107,11 @@ def _labels_by_organ(mask: Volume) -> dict[str, list[int]]:
 
 def _load_mask(path: Path, scan: Volume) -> Volume:
     mask = load_volume(path)
+    difference = ""
     if mask.voxels.shape != scan.voxels.shape:
         difference = f"shape {mask.voxels.shape} against {scan.voxels.shape}"
     elif (offset := mask.offset_from(scan)) > 0.1 * scan.spacing.min():
         difference = f"its voxels lie up to {offset:.1f} mm from the scan's"
-    else:
-        difference = ""
     if difference:
         raise DlossError(
             f"{path} is on another grid than {scan.path}: {difference}. "

@@ -11,7 +11,7 @@ import huggingface_hub
 import torch
 from PIL import Image
 
-from dloss_hf.files.errors import DlossError
+from dloss_hf.files.errors import DlossError, import_extra
 from dloss_hf.imaging.crops import Crop
 from dloss_hf.imaging.hub_encoder import weights_digest
 
@@ -47,7 +47,8 @@ class PackagedEncoder:
             return self._model(voxels[None, None])
         if crop.mask is not None:
             # SPECTRE cuts its input down to whole blocks, which would lose up to half of an organ's width.
-            voxels = _padded_to_blocks(voxels, self._model.crop_size)
+            pad = import_extra("monai", "ct").transforms.DivisiblePad(self._model.crop_size, value=_AIR)
+            voxels = pad(voxels[None])[0].as_tensor()
         return self._model(voxels[None], max_crops_per_forward=16)
 
 
@@ -71,12 +72,6 @@ def _merlin_encoder() -> Any:
 
 def _spectre_encoder() -> Any:
     return import_module("spectre").SpectreImageFeatureExtractor.from_pretrained("spectre-large")
-
-
-def _padded_to_blocks(voxels: torch.Tensor, block: Sequence[int]) -> torch.Tensor:
-    missing = [-size % step for size, step in zip(voxels.shape, block, strict=True)]
-    sides = [side for count in reversed(missing) for side in (count // 2, count - count // 2)]
-    return torch.nn.functional.pad(voxels, sides, value=_AIR)
 
 
 def _needs_package(name: str, error: Exception) -> DlossError:

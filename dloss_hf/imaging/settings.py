@@ -1,5 +1,7 @@
 """Everything that decides which features a scan gives. A store and a trained model both record it."""
 
+# ruff: noqa: RUF009 (`_flag` returns a `field`)
+
 import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields
@@ -19,50 +21,31 @@ PACKAGED_ENCODERS: dict[str, dict[str, Any]] = {
 }
 
 
+def _flag(default: Any, help: str) -> Any:
+    return field(default=default, metadata={"help": help})
+
+
 @dataclass
 class EmbedSettings:
     """Flat, so that `HfArgumentParser` reads it. A list left at None takes the encoder's own default."""
 
     _argument_group_name = "encoder"
 
-    encoder: str | None = field(
-        default=None,
-        metadata={
-            "help": "a vision model's Hub id or folder, merlin, spectre, module:function, "
-            "or features (ready files)"
-        },
+    encoder: str | None = _flag(
+        None, "a vision model's Hub id or folder, merlin, spectre, module:function, or features (ready files)"
     )
-    pooling: Literal["quadrants", "class", "mean", "patches"] = field(
-        default="quadrants",
-        metadata={
-            "help": "what a vision model gives for a picture; quadrants: the class token and four means"
-        },
+    pooling: Literal["quadrants", "class", "mean", "patches"] = _flag(
+        "quadrants", "what a vision model gives for a picture; quadrants: the class token and four means"
     )
-    slices: int = field(
-        default=16, metadata={"help": "axial slices of a volume that a vision model sees; 0 for all"}
-    )
-    slice_pooling: Literal["mean", "max", "none"] = field(
-        default="mean", metadata={"help": "how the slices' vectors are joined"}
-    )
-    crop: Literal["organ", "scan"] = field(
-        default="organ", metadata={"help": "organ: a row per organ of the mask; scan: one row"}
-    )
-    crop_margin: float = field(default=10.0, metadata={"help": "millimetres around each organ"})
-    spacing: list[float] | None = field(
-        default=None, metadata={"help": "X Y Z in millimetres to resample to; default: as stored"}
-    )
-    window: list[float] | None = field(
-        default=None, metadata={"help": "LOW HIGH in Hounsfield units; default: -160 240"}
-    )
-    value_range: list[float] | None = field(
-        default=None, metadata={"help": "LOW HIGH that the window is mapped to; default: 0 1"}
-    )
-    volume_size: list[int] | None = field(
-        default=None, metadata={"help": "X Y Z voxels to pad or cut to, about the centre"}
-    )
-    feature_dtype: Literal["float32", "float16"] = field(
-        default="float32", metadata={"help": "float16 halves the store"}
-    )
+    slices: int = _flag(16, "axial slices of a volume that a vision model sees; 0 for all")
+    slice_pooling: Literal["mean", "max", "none"] = _flag("mean", "how the slices' vectors are joined")
+    crop: Literal["organ", "scan"] = _flag("organ", "organ: a row per organ of the mask; scan: one row")
+    crop_margin: float = _flag(10.0, "millimetres around each organ")
+    spacing: list[float] | None = _flag(None, "X Y Z in millimetres to resample to; default: as stored")
+    window: list[float] | None = _flag(None, "LOW HIGH in Hounsfield units; default: -160 240")
+    value_range: list[float] | None = _flag(None, "LOW HIGH that the window is mapped to; default: 0 1")
+    volume_size: list[int] | None = _flag(None, "X Y Z voxels to pad or cut to, about the centre")
+    feature_dtype: Literal["float32", "float16"] = _flag("float32", "float16 halves the store")
 
     def __post_init__(self) -> None:
         self.encoder = _located(self.encoder.strip()) if self.encoder else None

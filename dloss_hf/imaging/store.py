@@ -29,7 +29,7 @@ _SHORTEST_WAIT, _LONGEST_WAIT = 2.0, 120.0
 
 @dataclass(frozen=True)
 class StoredScan:
-    """A finished input: its id, the organ that its table row named, its files' digest, and its rows."""
+    """An embedded scan. `organ` is the one that its table row named, `rows` the organs that it gave."""
 
     id: str
     organ: str
@@ -38,7 +38,10 @@ class StoredScan:
 
 
 class FeatureStore:
-    """Features by scan id and organ, read from disk as they are asked for. Organ "" is the whole image."""
+    """Features by scan id and organ, read from disk as they are asked for. Organ "" is the whole image.
+
+    Example: `FeatureStore("features").features("007", "liver")` is an array [vectors, width].
+    """
 
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)

@@ -2,16 +2,13 @@
 
 import itertools
 import math
-import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from dloss_hf.files.errors import DlossError, import_extra
+from dloss_hf.files.errors import DlossError, import_extra, reading
 
 MAX_VOXELS = 600_000_000  # 512 x 512 x 2,288
 _MILLIMETRES = {1: 1000.0, 3: 0.001}  # NIfTI's codes for metres and micrometres
@@ -19,10 +16,7 @@ _MILLIMETRES = {1: 1000.0, 3: 0.001}  # NIfTI's codes for metres and micrometres
 
 @dataclass(frozen=True)
 class Volume:
-    """`voxels` [X, Y, Z] run towards the patient's right, front and head (RAS).
-
-    `affine` gives millimetres.
-    """
+    """`voxels` [X, Y, Z] run towards the patient's right, front and head (RAS). `affine` is in mm."""
 
     path: Path
     voxels: np.ndarray
@@ -49,7 +43,7 @@ def load_volume(path: str | Path) -> Volume:
     nibabel = import_extra("nibabel", "ct")
     if not is_volume(path):
         raise DlossError(f"{path} is not a .nii or .nii.gz file. Convert DICOM first, with dcm2niix.")
-    with _reading(path, nibabel):
+    with reading(path, "is cut short, damaged or not NIfTI"):
         path.stat()
         image = nibabel.load(path)
         shape = _checked_shape(image, path)
@@ -69,27 +63,8 @@ def load_volume(path: str | Path) -> Volume:
         path,
         nibabel.apply_orientation(voxels, orientation),
         affine @ nibabel.orientations.inv_ornt_aff(orientation, shape),
-        tuple(content for item in image.header.extensions if isinstance(content := _content(item), bytes)),
+        tuple(extension.content for extension in image.header.extensions),
     )
-
-
-def _content(extension: Any) -> Any:
-    # nibabel 5.3 added `content`, the bytes as stored.
-    return extension.content if hasattr(extension, "content") else extension.get_content()
-
-
-@contextmanager
-def _reading(path: Path, nibabel: Any) -> Iterator[None]:
-    unreadable = (nibabel.filebasedimages.ImageFileError, nibabel.spatialimages.HeaderDataError)
-    try:
-        yield
-    except DlossError:
-        raise
-    except (FileNotFoundError, PermissionError) as error:
-        raise DlossError(f"{path} cannot be read: {error.strerror or error}.") from error
-    except (OSError, EOFError, ValueError, OverflowError, zlib.error, *unreadable) as error:
-        cause = str(error).strip().splitlines()[0]
-        raise DlossError(f"{path} is cut short, damaged or not NIfTI ({cause}). Copy it again.") from error
 
 
 def _checked_shape(image: Any, path: Path) -> tuple[int, ...]:

@@ -4,11 +4,13 @@ import re
 import unicodedata
 from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
 
 from dloss_hf.concepts.vocabulary import ConceptVocabulary
 from dloss_hf.files.errors import DlossError
 from dloss_hf.files.table_cells import fold_name
-from dloss_hf.files.tables import Row, Table
+from dloss_hf.files.table_columns import ID_COLUMNS, UniqueIds
+from dloss_hf.files.tables import Row, Table, open_table
 from dloss_hf.targets.sample_labels import SampleLabels
 
 _PRESENT, _ABSENT, _UNCERTAIN, _BLANK = "present", "absent", "uncertain", "blank"
@@ -19,58 +21,65 @@ _MEANINGS = {
     **dict.fromkeys(("", "nan", "na", "n/a", "null"), _BLANK),
 }
 _NUMBERS = {1.0: "1", 0.0: "0", -1.0: "-1"}
+_USUAL_IDS = (*ID_COLUMNS, "path")  # CheXpert's rows have a path and no id
 # It sums up the other columns and is no concept of its own.
 _SUMMARY_COLUMN = "nofinding"
 _BOOKKEEPING = re.compile(r"(.*[ _]|u|study|subject|patient)?id|index|fold|few.?shot|sex|age|unnamed.*", re.I)
 
 
-class LabelColumns:
-    """Reads the label columns of a table, which may be the training table itself."""
+def read_label_columns(
+    path: str | Path,
+    vocabulary: ConceptVocabulary,
+    id_column: str | None = None,
+    columns: Sequence[str] | None = None,
+    blank: str = "unsupported",
+    uncertain_is_present: bool = False,
+) -> tuple[set[tuple[str, str]], dict[str, SampleLabels]]:
+    """The (organ, concept) pairs that have a column, and the labels by sample id."""
+    if blank not in ("unsupported", "ignore"):
+        raise DlossError(f"blank must be 'unsupported' or 'ignore', not {blank!r}.")
+    against = {_ABSENT, _BLANK} if blank == "unsupported" else {_ABSENT}
+    in_favour = {_PRESENT, _UNCERTAIN} if uncertain_is_present else {_PRESENT}
+    table = open_table(path, required=[*filter(None, [id_column]), *(columns or [])], usual=_USUAL_IDS)
+    ids = UniqueIds(table.column(id_column or table.find(*_USUAL_IDS) or "id"))
+    concepts, summary = _concept_columns(table, vocabulary, columns), table.find(_SUMMARY_COLUMN)
 
-    def __init__(
-        self,
-        table: Table,
-        vocabulary: ConceptVocabulary,
-        columns: Sequence[str] | None = None,
-        *,
-        blank: str = "unsupported",
-    ) -> None:
-        if blank not in ("unsupported", "ignore"):
-            raise DlossError(f"blank must be 'unsupported' or 'ignore', not {blank!r}.")
-        self._against = {_ABSENT, _BLANK} if blank == "unsupported" else {_ABSENT}
-        self._summary = table.find(_SUMMARY_COLUMN)
-        self.concepts: dict[str, tuple[str, str]] = {}
-        unknown = {}
-        for column in map(table.column, columns or table.columns):
-            if fold_name(column) == _SUMMARY_COLUMN or (not columns and _BOOKKEEPING.fullmatch(column)):
-                continue
-            try:
-                self.concepts[column] = vocabulary.find_concept(column)
-            except DlossError as error:
-                unknown[column] = error
-        # A misspelt label column must not drop out of training unnoticed.
-        for column in unknown if columns else _holding_labels(table, list(unknown)):
-            raise DlossError(
-                f"{table.path}, column {column!r}: {unknown[column]} "
-                "Rename the column, or list the label columns to use."
-            )
-        if not self.concepts:
-            raise DlossError(f"{table.path} has no column that names a concept of {vocabulary.name!r}.")
-        # The order of the columns must not change a run.
-        self.concepts = dict(sorted(self.concepts.items(), key=lambda item: item[1]))
-
-    def read(self, row: Row) -> SampleLabels:
-        """A row with nothing but blanks was never labelled, and gets no target."""
+    def labels(row: Row) -> SampleLabels:
         stated: dict[tuple[str, str], set[str]] = {}
-        for column, concept in self.concepts.items():
+        for column, concept in concepts.items():
             stated.setdefault(concept, set()).add(_checked_meaning(row, column))
-        summarised = self._summary and _checked_meaning(row, self._summary) != _BLANK
+        summarised = summary and _checked_meaning(row, summary) != _BLANK
         if not summarised and all(meanings == {_BLANK} for meanings in stated.values()):
-            return SampleLabels({}, {})
+            return SampleLabels({}, {})  # The row was never labelled.
         return SampleLabels(
-            supported={concept: 1.0 for concept, meanings in stated.items() if _PRESENT in meanings},
-            unsupported={concept: 1.0 for concept, meanings in stated.items() if meanings <= self._against},
+            supported={concept: 1.0 for concept, meanings in stated.items() if meanings & in_favour},
+            unsupported={concept: 1.0 for concept, meanings in stated.items() if meanings <= against},
         )
+
+    return set(concepts.values()), {ids.read(row): labels(row) for row in table}
+
+
+def _concept_columns(
+    table: Table, vocabulary: ConceptVocabulary, chosen: Sequence[str] | None
+) -> dict[str, tuple[str, str]]:
+    concepts, unknown = {}, {}
+    for column in map(table.column, chosen or table.columns):
+        if fold_name(column) == _SUMMARY_COLUMN or (not chosen and _BOOKKEEPING.fullmatch(column)):
+            continue
+        try:
+            concepts[column] = vocabulary.find_concept(column)
+        except DlossError as error:
+            unknown[column] = error
+    # A misspelt label column must not drop out of training unnoticed.
+    for column in unknown if chosen else _holding_labels(table, list(unknown)):
+        raise DlossError(
+            f"{table.path}, column {column!r}: {unknown[column]} "
+            "Rename the column, or list the label columns to use."
+        )
+    if not concepts:
+        raise DlossError(f"{table.path} has no column that names a concept of {vocabulary.name!r}.")
+    # The order of the columns must not change a run.
+    return dict(sorted(concepts.items(), key=lambda item: item[1]))
 
 
 def _meaning(cell: str) -> str | None:

@@ -1,6 +1,5 @@
 """Labels that users already have, as the row keys that the collator reads."""
 
-import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -8,14 +7,11 @@ from typing import Any, Literal
 from dloss_hf.concepts.vocabulary import ConceptVocabulary, as_vocabulary
 from dloss_hf.files.errors import DlossError
 from dloss_hf.files.table_cells import cell_text
-from dloss_hf.files.table_columns import ID_COLUMNS, UniqueIds
-from dloss_hf.files.tables import open_table
-from dloss_hf.targets.label_columns import LabelColumns
-from dloss_hf.targets.sample_labels import SampleLabels
+from dloss_hf.targets.label_columns import read_label_columns
+from dloss_hf.targets.sample_labels import SampleLabels, find_labels
 from dloss_hf.targets.target_specs import read_target_specs
 
-Concepts = str | Path | ConceptVocabulary
-_USUAL_IDS = (*ID_COLUMNS, "path")  # CheXpert's rows have a path and no id
+VocabularySource = str | Path | ConceptVocabulary
 
 
 class LabelFile:
@@ -38,7 +34,7 @@ class LabelFile:
         self._samples = samples
 
     @classmethod
-    def from_targets(cls, path: str | Path, concepts: Concepts | None = None) -> "LabelFile":
+    def from_targets(cls, path: str | Path, concepts: VocabularySource | None = None) -> "LabelFile":
         """Read the DLoss authors' `diagnostic-loss-spec-v1` JSONL, with its weights.
 
         Without `concepts`, the file's own phrases make `vocabulary`. With it, names are looked up there
@@ -51,7 +47,7 @@ class LabelFile:
     def from_columns(
         cls,
         path: str | Path,
-        concepts: Concepts,
+        concepts: VocabularySource,
         *,
         id_column: str | None = None,
         columns: Sequence[str] | None = None,
@@ -63,12 +59,8 @@ class LabelFile:
         mention the concept, so it is unsupported; pass `blank="ignore"` where it means "not labelled".
         """
         vocabulary = as_vocabulary(concepts)
-        required = [*([id_column] if id_column else []), *(columns or [])]
-        table = open_table(path, required=required, usual=_USUAL_IDS)
-        id_column = table.column(id_column or table.find(*_USUAL_IDS) or "id")
-        reader = LabelColumns(table, vocabulary, columns, blank=blank)
-        ids = UniqueIds(id_column)
-        return cls(table.path, vocabulary, {ids.read(row): reader.read(row) for row in table})
+        _, samples = read_label_columns(path, vocabulary, id_column, columns, blank)
+        return cls(Path(path), vocabulary, samples)
 
     def for_row(self, sample_id: str | int, organ: str | None = None) -> dict[str, Any]:
         """The keys to add to a row: `supported`, `unsupported`, their `_weights`, `sample_weight`, `organ`.
@@ -77,14 +69,10 @@ class LabelFile:
         `organ` is among the keys only for one organ's row; otherwise names read "organ/concept".
         """
         typed = cell_text(sample_id)
-        # MIMIC-CXR calls one study s50414267 among its reports and 50414267 among its labels.
-        candidates = [typed, re.sub(r"^s(?=\d{8}$)", "", typed)]
-        if organ:
-            candidates.insert(0, f"{typed}::{organ}")
-        for candidate in candidates:
-            if candidate in self._samples:
-                return self._samples[candidate].row_keys(self.vocabulary.find_organ(organ) if organ else None)
-        raise DlossError(
-            f"{self.path} has no labels for the id {' or '.join(map(repr, dict.fromkeys(candidates)))}. "
-            f"Its ids look like {next(iter(self._samples))[:80]!r}. Add a row for every sample."
-        )
+        labels = find_labels(self._samples, *([f"{typed}::{organ}"] if organ else []), typed)
+        if labels is None:
+            raise DlossError(
+                f"{self.path} has no labels for the id {typed!r}. "
+                f"Its ids look like {next(iter(self._samples))[:80]!r}. Add a row for every sample."
+            )
+        return labels.row_keys(self.vocabulary.find_organ(organ) if organ else None)

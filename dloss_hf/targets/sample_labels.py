@@ -1,5 +1,7 @@
 """One sample's labels, whichever file they came from."""
 
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,3 +25,10 @@ class SampleLabels:
             keys[side] = [concept if organ else f"{home}/{concept}" for home, concept in kept]
             keys[f"{side}_weights"] = list(kept.values())
         return {**keys, "sample_weight": self.weight}
+
+
+def find_labels(samples: Mapping[str, SampleLabels], *ids: str) -> SampleLabels | None:
+    """The labels of the first id that has any."""
+    # MIMIC-CXR calls one study s50414267 among its reports and 50414267 among its labels.
+    spellings = (spelling for id in ids for spelling in (id, re.sub(r"^s(?=\d{8}$)", "", id)))
+    return next((samples[spelling] for spelling in spellings if spelling in samples), None)

@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,8 @@ SCHEMA_VERSION = "diagnostic-loss-spec-v1"
 _SIDES = ("positive_concepts", "negative_concepts")
 # Stands in as the organ of rows that name none.
 _WHOLE_REPORT = "report"
+# For each (organ, concept), the distinct lists of phrases that rows give it, in order.
+_Phrases = dict[tuple[str, str], dict[tuple[str, ...], None]]
 
 
 def read_target_specs(
@@ -23,92 +26,65 @@ def read_target_specs(
     """The vocabulary (made from the file's phrases if none is given) and the labels by sample id."""
     table = open_table(path, required=["schema_version", "sample_id", *_SIDES])
     ids = UniqueIds("sample_id")
-    names = _OwnPhrases() if vocabulary is None else _Lookup(vocabulary)
+    phrases: _Phrases = {}
     samples = {}
     for row in table:
         sample_id = ids.read(row)
         try:
-            samples[sample_id] = _read_row(row, names)
+            samples[sample_id] = _read_row(row, vocabulary, phrases)
         except DlossError as error:
             raise DlossError(f"{row.where}: {error}") from error
-    return names.vocabulary(table.path), samples
+    return vocabulary or _own_vocabulary(table.path, phrases), samples
 
 
-class _OwnPhrases:
-    def __init__(self) -> None:
-        self._organs: dict[str, dict[str, list[str]]] = {}
-        self._varying: set[str] = set()
-
-    def organ(self, name: str | None) -> str | None:
-        return name
-
-    def concept(self, organ: str | None, name: str, phrases: Any) -> tuple[str, str]:
-        if not isinstance(phrases, list) or not phrases or not all(map(_is_text, phrases)):
-            raise DlossError(f"the concept {name!r} needs 'phrases', a list of non-empty strings.")
-        # The tokenizer map adds the form with a leading space itself.
-        phrases = list(dict.fromkeys(phrase.strip() for phrase in phrases))
-        organ = organ or _WHOLE_REPORT
-        known = self._organs.setdefault(organ, {}).setdefault(name, phrases)
-        if set(known) != set(phrases):
-            self._varying.add(f"{organ}/{name}")
-            known.extend([phrase for phrase in phrases if phrase not in known])
-        return organ, name
-
-    def vocabulary(self, path: Path) -> ConceptVocabulary:
-        if not self._organs:
-            raise DlossError(f"{path} has no concept in any row.")
-        if self._varying:
-            warnings.warn(
-                f"{path}: the phrases of {', '.join(sorted(self._varying)[:5])} differ between rows. "
-                "Every row uses all of them.",
-                stacklevel=4,
-            )
-        try:
-            return ConceptVocabulary(self._organs, name=path.stem)
-        except DlossError as error:
-            raise DlossError(f"{path}: {error}") from error
+def _own_vocabulary(path: Path, phrases: _Phrases) -> ConceptVocabulary:
+    if not phrases:
+        raise DlossError(f"{path} has no concept in any row.")
+    organs: dict[str, dict[str, list[str]]] = {}
+    for (organ, name), lists in phrases.items():
+        organs.setdefault(organ, {})[name] = list(dict.fromkeys(chain(*lists)))
+    if varying := ["/".join(key) for key, lists in phrases.items() if len(set(map(frozenset, lists))) > 1]:
+        warnings.warn(
+            f"{path}: the phrases of {', '.join(sorted(varying)[:5])} differ between rows. "
+            "Every row uses all of them.",
+            stacklevel=4,
+        )
+    try:
+        return ConceptVocabulary(organs, name=path.stem)
+    except DlossError as error:
+        raise DlossError(f"{path}: {error}") from error
 
 
-class _Lookup:
-    def __init__(self, vocabulary: ConceptVocabulary) -> None:
-        self._vocabulary = vocabulary
-
-    def organ(self, name: str | None) -> str | None:
-        return self._vocabulary.find_organ(name) if name else None
-
-    def concept(self, organ: str | None, name: str, phrases: Any) -> tuple[str, str]:
-        return self._vocabulary.find_concept(name, organ)
-
-    def vocabulary(self, path: Path) -> ConceptVocabulary:
-        return self._vocabulary
-
-
-def _read_row(row: Row, names: _OwnPhrases | _Lookup) -> SampleLabels:
+def _read_row(row: Row, vocabulary: ConceptVocabulary | None, phrases: _Phrases) -> SampleLabels:
+    """Without a vocabulary, the row's own phrases are added to `phrases`."""
     if row.text("schema_version") != SCHEMA_VERSION:
         raise DlossError(f"schema_version is {row.text('schema_version')!r}, and must be {SCHEMA_VERSION!r}.")
-    organ = names.organ(_organ_name(row))
-    sides: list[WeightedConcepts] = []
-    for side in _SIDES:
-        entries = row.values.get(side)
+    organ = _organ_name(row)
+    if vocabulary and organ:
+        organ = vocabulary.find_organ(organ)
+
+    def concept(name: str, own: Any) -> tuple[str, str]:
+        if vocabulary:
+            return vocabulary.find_concept(name, organ)
+        if not isinstance(own, list) or not own or not all(map(_is_text, own)):
+            raise DlossError(f"the concept {name!r} needs 'phrases', a list of non-empty strings.")
+        # The tokenizer map adds the form with a leading space itself.
+        phrases.setdefault((organ or _WHOLE_REPORT, name), {})[tuple(map(str.strip, own))] = None
+        return organ or _WHOLE_REPORT, name
+
+    def side(column: str) -> WeightedConcepts:
+        entries = row.values.get(column)
         if not isinstance(entries, list) or not all(
             isinstance(entry, dict) and _is_text(entry.get("name")) for entry in entries
         ):
-            raise DlossError(f"{side} must be a list of objects, each with a 'name' and 'phrases'.")
-        sides.append(
-            {
-                names.concept(organ, entry["name"].strip(), entry.get("phrases")): _weight(
-                    entry.get("weight")
-                )
-                for entry in entries
-            }
-        )
-    supported, unsupported = sides
-    for _, concept in sorted(supported.keys() & unsupported.keys()):
-        raise DlossError(f"{concept!r} is both positive and negative. Keep it on one side.")
-    has_targets = bool(supported or unsupported)
-    return SampleLabels(
-        supported, unsupported, organ if has_targets else None, _weight(row.values.get("sample_weight"))
-    )
+            raise DlossError(f"{column} must be a list of objects, each with a 'name' and 'phrases'.")
+        return {concept(e["name"].strip(), e.get("phrases")): _weight(e.get("weight")) for e in entries}
+
+    supported, unsupported = map(side, _SIDES)
+    for _, name in sorted(supported.keys() & unsupported.keys()):
+        raise DlossError(f"{name!r} is both positive and negative. Keep it on one side.")
+    weight = _weight(row.values.get("sample_weight"))
+    return SampleLabels(supported, unsupported, organ if supported or unsupported else None, weight)
 
 
 def _organ_name(row: Row) -> str | None:

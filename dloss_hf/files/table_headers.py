@@ -1,4 +1,4 @@
-"""Finding the header in a grid of cells, under any title rows, and the separator or sheet that holds it."""
+"""Finding a table's header under any title rows, and the separator or sheet that holds it."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -13,28 +13,24 @@ from dloss_hf.files.table_cells import cell_text, fold_name, is_empty
 # Row number, the row's place where "FILE, row N" is not it, and the values by column.
 Record = tuple[int, str | None, dict[str, Any]]
 # One way to read a file as rows of cells: with one separator, or one sheet.
-Grid = Callable[[], Iterator[Sequence[Any]]]
+CellRows = Callable[[], Iterator[Sequence[Any]]]
+# Whether a row of cells has the column names that the caller looks for.
+HeaderTest = Callable[[Sequence[Any]], bool]
 
 _ROWS_SEARCHED = 50
 
 
-@dataclass(frozen=True)
-class Wanted:
-    """The column names by which a header is known: all the required ones, or else any usual one."""
-
-    required: Sequence[str]
-    usual: Sequence[str]
-
-    def is_header(self, cells: Sequence[Any]) -> bool:
-        names = {fold_name(cell_text(cell)) for cell in cells}
-        if self.required:
-            return names.issuperset(map(fold_name, self.required))
-        return not names.isdisjoint(map(fold_name, self.usual))
+def header_test(required: Sequence[str], usual: Sequence[str]) -> HeaderTest:
+    """A header has all the required names or, where none is required, any usual one."""
+    wanted, enough = [fold_name(name) for name in required or usual], all if required else any
+    return lambda cells: enough(name in map(fold_name, map(cell_text, cells)) for name in wanted)
 
 
 @dataclass(frozen=True)
 class Layout:
-    grid: Grid
+    """Where the header is, in one way to read a file. `regularity` is the share of rows as wide as it."""
+
+    cell_rows: CellRows
     header_number: int
     header: list[str]
     has_required: bool = False
@@ -44,7 +40,7 @@ class Layout:
     def records(self, path: Path) -> Iterator[Record]:
         named = [(index, name) for index, name in enumerate(self.header) if name]
         width = named[-1][0] + 1
-        for number, cells in islice(enumerate(self.grid(), 1), self.header_number, None):
+        for number, cells in islice(enumerate(self.cell_rows(), 1), self.header_number, None):
             if not all(map(is_empty, cells[width:])):
                 raise DlossError(
                     f"{path}, row {number}: the row has {_width(cells)} cells, but the header (row "
@@ -57,35 +53,23 @@ class Layout:
             yield number, None, {name: cells[index] if index < len(cells) else None for index, name in named}
 
 
-def best_grid(grids: Sequence[Grid], wanted: Wanted, *, first_that_fits: bool) -> Layout:
-    """The reading with the required columns. Among sheets the first wins, among separators the tidiest."""
-    layouts = [_find_header(grid, wanted) for grid in grids]
-    if first_that_fits:
-        best = max(layouts, key=lambda layout: (layout.has_required, min(len(layout.header), 2)))
-    else:
-        best = max(layouts, key=lambda layout: (layout.has_required, layout.regularity, len(layout.header)))
-    if best.error:
-        raise best.error
-    return best
-
-
 def _width(cells: Sequence[Any]) -> int:
     return max((index + 1 for index, cell in enumerate(cells) if not is_empty(cell)), default=0)
 
 
-def _find_header(grid: Grid, wanted: Wanted) -> Layout:
+def find_header(cell_rows: CellRows, is_header: HeaderTest) -> Layout:
     rows: list[tuple[int, Sequence[Any]]] = []
     error = None
     try:
-        filled = ((number, cells) for number, cells in enumerate(grid(), 1) if _width(cells))
+        filled = ((number, cells) for number, cells in enumerate(cell_rows(), 1) if _width(cells))
         for row in islice(filled, _ROWS_SEARCHED):
             rows.append(row)
     except DlossError as raised:  # counts only if this turns out to be the right separator
         error = raised
     if not rows:
-        return Layout(grid, 0, [], error=error)
+        return Layout(cell_rows, 0, [], error=error)
 
-    named = [row for row in rows if wanted.is_header(row[1])]
+    named = [row for row in rows if is_header(row[1])]
     # A title is narrower than the table below it.
     usual_width = median_high(_width(cells) for _, cells in rows)
     wide = [row for row in named or rows if _width(row[1]) >= usual_width]
@@ -94,4 +78,4 @@ def _find_header(grid: Grid, wanted: Wanted) -> Layout:
     below = [cells for later, cells in rows if later > number]
     alike = sum(len(cells) == len(header) for cells in below)
     regularity = (alike + 1) / (len(below) + 1) if len(header) > 1 else 0.0
-    return Layout(grid, number, [cell_text(cell) for cell in header], bool(named), regularity, error)
+    return Layout(cell_rows, number, [cell_text(cell) for cell in header], bool(named), regularity, error)
