@@ -15,6 +15,7 @@ from dloss_hf.concepts.mention import STATUSES, Mention
 from dloss_hf.concepts.rules import Rules, load_rules
 from dloss_hf.concepts.tagger import find_comparisons, find_organs, tag_text
 from dloss_hf.files.errors import DlossError, did_you_mean
+from dloss_hf.files.table_cells import shown_cell
 from dloss_hf.files.versioned import read_versioned, write_versioned
 
 VOCABULARY_FILE = "concept_vocabulary.json"
@@ -130,10 +131,11 @@ class ConceptVocabulary:
         found = found or list(dict.fromkeys(organ for organ, _, _ in find_organs(name, self._lexicon)))
         if len(found) == 1:
             return found[0]
+        shown = shown_cell(name, like=self.organs)
         if found:
-            raise DlossError(f"The organ {name!r} could be {_either(found)} in {self.name!r}. Name one.")
+            raise DlossError(f"The organ {shown} could be {_either(found)} in {self.name!r}. Name one.")
         raise DlossError(
-            f"The vocabulary {self.name!r} has no organ {name!r}.{did_you_mean(name, self.organs)}"
+            f"The vocabulary {self.name!r} has no organ {shown}.{did_you_mean(name, self.organs)}"
         )
 
     def find_concept(self, name: str, organ: str | None = None) -> Concept:
@@ -153,10 +155,8 @@ class ConceptVocabulary:
             for owner in ([organ] if organ else self.organs)
             for concept in self.organs[owner]
         ]
-        where = f" for the organ {organ!r}" if organ else ""
-        raise DlossError(
-            f"The vocabulary {self.name!r} has no concept {name!r}{where}.{did_you_mean(name, valid)}"
-        )
+        wanted = shown_cell(name, like=valid) + (f" for the organ {organ!r}" if organ else "")
+        raise DlossError(f"The vocabulary {self.name!r} has no concept {wanted}.{did_you_mean(name, valid)}")
 
     def extend(
         self,

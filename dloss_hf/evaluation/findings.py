@@ -14,6 +14,7 @@ from dloss_hf.evaluation.predictions import RunReports
 from dloss_hf.evaluation.statistics import MetricValues, Statistics, ratio
 from dloss_hf.files.errors import DlossError
 from dloss_hf.files.progress import progress_if_slow
+from dloss_hf.files.table_cells import shown_cell
 from dloss_hf.targets.sample_labels import SampleLabels, find_labels
 
 
@@ -105,7 +106,7 @@ class FindingScorer:
             found = find_labels(labels, report.id, studies[scan])
             if found is None:
                 raise DlossError(
-                    f"{run.where(report)}: id {report.id!r} is not in the label table. "
+                    f"{run.where(report)}: id {shown_cell(report.id)} is not in the label table. "
                     "Add it there, or check that both files use the same kind of id."
                 )
             truth[scan] = [finding in found.supported for finding in self.reader.findings]

@@ -12,7 +12,7 @@ from dloss_hf._version import __version__
 from dloss_hf.evaluation.metric_names import FINDING_METRICS, TEXT_METRICS, TITLES
 from dloss_hf.evaluation.page_reports import report_data
 from dloss_hf.evaluation.scoring import Scored
-from dloss_hf.evaluation.verdict import interval_text, points
+from dloss_hf.evaluation.verdict import interval_text, points, titled_groups
 from dloss_hf.files.atomic import atomic_text
 from dloss_hf.files.markup import TEMPLATES
 
@@ -32,6 +32,7 @@ def write_page(path: Path, comparison: Mapping[str, Any], scored: Scored, *, wit
     html = TEMPLATES.from_string(_asset("page.html")).generate(
         comparison=comparison,
         titles=TITLES,
+        groups=titled_groups(comparison),
         panels=_panels,
         findings=_paired_rows(comparison, "per_concept"),
         organs=_paired_rows(comparison, "per_organ"),

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dloss_hf.files.errors import DlossError
-from dloss_hf.files.table_cells import cell_text
+from dloss_hf.files.table_cells import cell_text, shown_cell
 from dloss_hf.files.tables import Row, open_table
 
 # ROUGE-L takes time and memory in the product of two lengths. Long real reports have a quarter of this.
@@ -37,7 +37,7 @@ class GeneratedReport(NamedTuple):
 
     @property
     def label(self) -> str:
-        return f"id {self.id!r}" + (f", organ {self.organ!r}" if self.organ else "")
+        return f"id {shown_cell(self.id)}" + (f", organ {shown_cell(self.organ)}" if self.organ else "")
 
 
 @dataclass(frozen=True)

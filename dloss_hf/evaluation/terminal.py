@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 
 from dloss_hf.evaluation.metric_names import TITLES
-from dloss_hf.evaluation.verdict import interval_text, points
+from dloss_hf.evaluation.verdict import interval_text, points, titled_groups
 
 Result = Mapping[str, Any]
 
@@ -79,13 +79,13 @@ def print_ranking(search: Result) -> None:
 
 def print_warnings(result: Result) -> None:
     """On standard error, so that they are seen beside --json too."""
-    for group, part in [("", result), *result["groups"].items()]:
+    for group, part in [("", result), *titled_groups(result)]:
         for warning in part["warnings"]:
             print(f"Warning{f' ({group})' * bool(group)}: {warning}", file=sys.stderr)
 
 
 def _parts(result: Result) -> Iterable[tuple[str, Result]]:
-    for group, part in [("", result), *result["groups"].items()]:
+    for group, part in [("", result), *titled_groups(result)]:
         rows = f", rows: {part['rows']:,}" * (part["rows"] != part["studies"])
         yield f"{group + '. ' if group else ''}Studies: {part['studies']:,}{rows}", part
 

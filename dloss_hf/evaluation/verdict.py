@@ -5,6 +5,8 @@ from typing import Any
 
 from dloss_hf.evaluation.controls import FEW_STUDIES, listed
 from dloss_hf.evaluation.metric_names import TEXT_METRICS, TITLES
+from dloss_hf.files.errors import printable
+from dloss_hf.files.table_cells import NAME_WORDS, is_name
 
 Difference = Mapping[str, Any]
 
@@ -29,6 +31,14 @@ def points(value: float, sign: str = "") -> str:
 
 def interval_text(ends: list[float] | None) -> str:
     return f"{points(ends[0], '+')} to {points(ends[1], '+')}" if ends else ""
+
+
+def titled_groups(result: Mapping[str, Any]) -> list[tuple[str, Any]]:
+    """Each group's results under its name, or under its number if the name could be a report."""
+    return [
+        (printable(name) if is_name(name, NAME_WORDS) else f"Group {number}", group)
+        for number, (name, group) in enumerate(result["groups"].items(), 1)
+    ]
 
 
 def verdict(

@@ -1,5 +1,6 @@
 """The one error that users are meant to read, and helpers that word it."""
 
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
@@ -12,6 +13,14 @@ class DlossError(ValueError):
 
     Example: `evaluate_reports("gone.csv")` raises `DlossError("gone.csv does not exist.")`.
     """
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
+
+
+def printable(text: str) -> str:
+    """With control codes spelt out, so that a name from a file cannot steer the terminal."""
+    return re.sub(r"[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e]", lambda code: ascii(code[0])[1:-1], text)
 
 
 @contextmanager
@@ -36,7 +45,7 @@ def require(condition: object, message: str) -> None:
 def did_you_mean(name: str, valid: Iterable[str]) -> str:
     """A sentence that offers the nearest valid name, with a leading space; empty if there is none."""
     by_folded = {candidate.casefold(): candidate for candidate in valid}
-    nearest = get_close_matches(name.casefold(), by_folded, n=1, cutoff=0)
+    nearest = get_close_matches(name[:200].casefold(), by_folded, n=1, cutoff=0)
     return f" The nearest valid name is {by_folded[nearest[0]]!r}." if nearest else ""
 
 

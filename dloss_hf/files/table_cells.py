@@ -2,9 +2,22 @@
 
 import json
 import math
+import os
 import re
+from collections.abc import Iterable
+from difflib import get_close_matches
 from functools import lru_cache
+from pathlib import Path
 from typing import Any
+
+# Thai, Lao, Tibetan, Burmese, Khmer, Japanese and Chinese, which put no spaces between words.
+UNSPACED_LETTER = (
+    r"[\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\uff66-\uff9f\U00020000-\U0003ffff]"
+)
+NAME_WORDS = 4  # the most that the name of a column or a group has
+_LONGEST_NAME = 120
+_SENTENCE_END = re.compile(r"[^\W\d][.!?](\s|$)|[\n\r\u3002]")
+_SCAN_FILE = re.compile(r"\.(png|jpe?g|tiff?|bmp|gif|webp|dcm|nii|gz|np[yz]|pth?|safetensors)$", re.I)
 
 
 @lru_cache(maxsize=4096)
@@ -31,10 +44,27 @@ def cell_text(value: Any) -> str:
     return str(value)
 
 
-def shown_cell(cell: str) -> str:
-    """A cell for a message. A wrongly chosen column may hold reports, which stay out of messages."""
-    is_prose = len(cell.split()) > 3 or (" " in cell and cell.endswith("."))
-    return "(text)" if is_prose else repr(cell[:80])
+def shown_cell(cell: object, *, words: int = 1, like: Iterable[str] = ()) -> str:
+    """A user's cell for a message: in quotation marks if it is a name, and otherwise "(text)".
+
+    Any cell may hold a report, as when the wrong column was chosen, so every message quotes cells with this.
+    A name has up to `words` words, or is a near miss of one in `like`. Give a path as a `Path`.
+    """
+    text = unseen = str(cell)
+    if isinstance(cell, Path):
+        found = next((part for part in (cell, *cell.parents) if os.path.exists(part)), "")
+        unseen = "" if _SCAN_FILE.search(text) else text.removeprefix(str(found))
+    is_near = len(text) <= _LONGEST_NAME and get_close_matches(fold_name(text), map(fold_name, like), 1, 0.8)
+    # `repr` also spells out a terminal's escape codes.
+    return repr(text) if is_near or is_name(unseen, words) else "(text)"
+
+
+def is_name(text: str, words: int = 1) -> bool:
+    """Whether the text is too short to be part of a report. Numbers do not count as words."""
+    if len(text) > _LONGEST_NAME or _SENTENCE_END.search(text):
+        return False
+    spaced = re.sub(f"{UNSPACED_LETTER}{{1,2}}", " word ", text)
+    return sum(any(map(str.isalpha, word)) for word in spaced.split()) <= words
 
 
 def typed_list(cell: str) -> list[Any]:

@@ -1,8 +1,12 @@
 """The usual names of columns and splits, and ids that must be unique."""
 
+from typing import TYPE_CHECKING
+
 from dloss_hf.files.errors import DlossError
 from dloss_hf.files.table_cells import shown_cell
-from dloss_hf.files.tables import Row
+
+if TYPE_CHECKING:
+    from dloss_hf.files.tables import Row
 
 ID_COLUMNS = ("id", "uid", "sample id", "study id", "study", "VolumeName", "report id", "accession number")
 # One study may have several scans, so a scan's own id comes before the study's. Every command tries them in
@@ -13,6 +17,8 @@ SCAN_COLUMNS = (*IMAGE_COLUMNS, "volume", "features")
 MASK_COLUMNS = ("mask", "masks")
 TEXT_COLUMNS = ("text", "findings", "Findings_EN", "report", "report text")
 PATIENT_COLUMNS = ("patient", "patient id", "subject id")
+# A row with one of these is a header, whatever else it holds.
+KNOWN_COLUMNS = (*SCAN_ID_COLUMNS, *SCAN_COLUMNS, *TEXT_COLUMNS, *PATIENT_COLUMNS, "split", "prediction")
 SPLIT_SPELLINGS = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("validation", "validate", "valid", "val", "dev"), "validation"),
@@ -27,7 +33,7 @@ class UniqueIds:
         self._column = column
         self._first_seen: dict[str, str] = {}
 
-    def read(self, row: Row) -> str:
+    def read(self, row: "Row") -> str:
         value = row.text(self._column)
         if not value:
             raise DlossError(

@@ -1,7 +1,7 @@
 """Tables as people save them, read row by row. `docs/tables.md` lists the formats and limits."""
 
 import json
-import re
+import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,12 +9,12 @@ from typing import Any
 
 from dloss_hf.files.atomic import atomic_text
 from dloss_hf.files.errors import DlossError, reading
-from dloss_hf.files.table_cells import cell_text, fold_name, is_empty
+from dloss_hf.files.table_cells import NAME_WORDS, cell_text, fold_name, is_empty, is_name, shown_cell
+from dloss_hf.files.table_columns import KNOWN_COLUMNS
 from dloss_hf.files.table_formats import Source, open_source
 from dloss_hf.files.table_headers import header_test
 
 _DAMAGED = "is damaged, or is not what its extension says"
-_PROSE = re.compile(r".{41}|\n|[a-z]{4}[.:] \D|[a-z]{4}\.$", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -50,9 +50,8 @@ class Table:
             exact = [column for column in self.columns if column == name]
             matches = exact or [column for column in self.columns if fold_name(column) == fold_name(name)]
             if len(matches) > 1:
-                raise DlossError(
-                    f"{self.path} has {len(matches)} columns called {name!r}. Rename all but one."
-                )
+                called = shown_cell(name, words=NAME_WORDS)
+                raise DlossError(f"{self.path} has {len(matches)} columns called {called}. Keep one.")
             if matches:
                 return matches[0]
         return None
@@ -61,15 +60,17 @@ class Table:
         """Like `find`, but a missing column is an error that lists the ones that exist."""
         found = self.find(name)
         if found is None:
-            # A file with no header has reports in its first row, and those must stay out of messages.
-            names = ["(text)" if _PROSE.search(column) else repr(column) for column in self.columns]
-            raise DlossError(f"{self.path} has no column {name!r}. Its columns are: {', '.join(names)}.")
+            # A file with no header has a report in its first row, perhaps cut into words at its commas.
+            is_header = not {*map(fold_name, self.columns)}.isdisjoint(map(fold_name, KNOWN_COLUMNS))
+            words = NAME_WORDS if is_header else int(all(map(is_name, self.columns)))
+            names = ", ".join(shown_cell(column, words=words, like=[name]) for column in self.columns[:100])
+            raise DlossError(f"{self.path} has no column {name!r}. Its columns are: {names}.")
         return found
 
     def resolve(self, cell: str) -> Path:
         """The file that a cell names. Relative paths start at the table; Windows separators work."""
         folder = self.path if self.path.is_dir() else self.path.parent
-        return folder / Path(cell.strip().replace("\\", "/")).expanduser()
+        return folder / os.path.expanduser(cell.strip().replace("\\", "/"))
 
     def __iter__(self) -> Iterator[Row]:
         with reading(self.path, _DAMAGED):

@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 from dloss_hf.files.errors import DlossError, reading
+from dloss_hf.files.table_cells import shown_cell
 from dloss_hf.imaging.masks import ORGAN_CLASSES
 
 FEATURE_SUFFIXES = (".npy", ".npz", ".pt", ".pth", ".safetensors")
@@ -56,7 +57,8 @@ def read_feature_file(path: Path, organ: str = "") -> dict[str, np.ndarray]:
     if organ:
         key = organ.lower().replace("_", " ")
         if key not in named:
-            raise DlossError(f"{path} has no array for the {organ}. It has {', '.join(named)}.")
+            wanted = shown_cell(organ, like=_ORGANS)
+            raise DlossError(f"{path} has no array for {wanted}. It has {', '.join(named)}.")
         named = {organ: named[key]}
     return {name: as_vectors(value, f"{name!r} in {path}") for name, value in named.items()}
 

@@ -6,6 +6,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from dloss_hf.files.errors import DlossError, reading
+from dloss_hf.files.table_cells import shown_cell
 
 MAX_PIXELS = 80_000_000
 _FIX = "Give PNG, JPEG or TIFF; convert DICOM first."
@@ -14,7 +15,7 @@ _DEEP_MODES = ("I", "F")  # the first letter of every Pillow mode with more than
 
 def load_image(path: str | Path) -> Image.Image:
     """The picture in `path` as upright 8-bit RGB. Deeper grey images are stretched over their own range."""
-    with reading(path, "is damaged, or is not an image", _FIX), Image.open(path) as image:
+    with reading(shown_cell(Path(path)), "is damaged, or is not an image", _FIX), Image.open(path) as image:
         if image.width * image.height > MAX_PIXELS:
             raise DlossError(
                 f"{path} has {image.width} x {image.height} pixels, over the limit of {MAX_PIXELS:,}. "

@@ -17,7 +17,7 @@ import pyarrow as pa
 
 from dloss_hf.files.atomic import atomic_path, atomic_text
 from dloss_hf.files.errors import DlossError
-from dloss_hf.files.table_cells import fold_name
+from dloss_hf.files.table_cells import fold_name, shown_cell
 from dloss_hf.files.versioned import read_versioned, write_versioned
 
 RECORD_FILE = "feature_store.json"
@@ -84,7 +84,7 @@ class FeatureStore:
         organ gives all of its rows, joined.
         """
         if not self.has(id, organ):
-            what = f"the {organ} of {id!r}" if self.organs(id) else repr(id)
+            what = f"the organ {shown_cell(organ, words=2)} of " * bool(self.organs(id)) + shown_cell(id)
             raise DlossError(f"{self.path} has no features for {what}. Embed that scan, or drop its report.")
         rows = self._rows[id]
         row = rows.get(fold_name(organ)) or rows.get("")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from dloss_hf.concepts.vocabulary import ConceptVocabulary
 from dloss_hf.files.errors import DlossError
-from dloss_hf.files.table_cells import fold_name
+from dloss_hf.files.table_cells import NAME_WORDS, fold_name, shown_cell
 from dloss_hf.files.table_columns import ID_COLUMNS, UniqueIds
 from dloss_hf.files.tables import Row, Table, open_table
 from dloss_hf.targets.sample_labels import SampleLabels
@@ -73,7 +73,7 @@ def _concept_columns(
     # A misspelt label column must not drop out of training unnoticed.
     for column in unknown if chosen else _holding_labels(table, list(unknown)):
         raise DlossError(
-            f"{table.path}, column {column!r}: {unknown[column]} "
+            f"{table.path}, column {shown_cell(column, words=NAME_WORDS)}: {unknown[column]} "
             "Rename the column, or list the label columns to use."
         )
     if not concepts:
@@ -94,8 +94,9 @@ def _checked_meaning(row: Row, column: str) -> str:
     cell = row.text(column)
     meaning = _meaning(cell)
     if meaning is None:
-        shown = repr(cell) if len(cell) <= 12 else "text"
-        raise DlossError(f"{row.where}: column {column!r} holds {shown}. A label is 1, 0, -1 or blank.")
+        raise DlossError(
+            f"{row.where}: column {column!r} holds {shown_cell(cell)}. A label is 1, 0, -1 or blank."
+        )
     return meaning
 
 

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from dloss_hf.concepts.vocabulary import ConceptVocabulary, as_vocabulary
 from dloss_hf.files.errors import DlossError
-from dloss_hf.files.table_cells import cell_text
+from dloss_hf.files.table_cells import cell_text, shown_cell
 from dloss_hf.targets.label_columns import read_label_columns
 from dloss_hf.targets.sample_labels import SampleLabels, find_labels
 from dloss_hf.targets.target_specs import read_target_specs
@@ -72,7 +72,7 @@ class LabelFile:
         labels = find_labels(self._samples, *([f"{typed}::{organ}"] if organ else []), typed)
         if labels is None:
             raise DlossError(
-                f"{self.path} has no labels for the id {typed!r}. "
-                f"Its ids look like {next(iter(self._samples))[:80]!r}. Add a row for every sample."
+                f"{self.path} has no labels for the id {shown_cell(typed)}. "
+                f"Its ids look like {shown_cell(next(iter(self._samples)))}. Add a row for every sample."
             )
         return labels.row_keys(self.vocabulary.find_organ(organ) if organ else None)

@@ -8,6 +8,7 @@ from typing import Any
 
 from dloss_hf.concepts.vocabulary import ConceptVocabulary
 from dloss_hf.files.errors import DlossError
+from dloss_hf.files.table_cells import shown_cell
 from dloss_hf.files.table_columns import UniqueIds
 from dloss_hf.files.tables import Row, open_table
 from dloss_hf.targets.sample_labels import SampleLabels, WeightedConcepts
@@ -45,7 +46,7 @@ def _own_vocabulary(path: Path, phrases: _Phrases) -> ConceptVocabulary:
         organs.setdefault(organ, {})[name] = list(dict.fromkeys(chain(*lists)))
     if varying := ["/".join(key) for key, lists in phrases.items() if len(set(map(frozenset, lists))) > 1]:
         warnings.warn(
-            f"{path}: the phrases of {', '.join(sorted(varying)[:5])} differ between rows. "
+            f"{path}: the phrases of {', '.join(map(shown_cell, sorted(varying)[:5]))} differ between rows. "
             "Every row uses all of them.",
             stacklevel=4,
         )
@@ -57,8 +58,8 @@ def _own_vocabulary(path: Path, phrases: _Phrases) -> ConceptVocabulary:
 
 def _read_row(row: Row, vocabulary: ConceptVocabulary | None, phrases: _Phrases) -> SampleLabels:
     """Without a vocabulary, the row's own phrases are added to `phrases`."""
-    if row.text("schema_version") != SCHEMA_VERSION:
-        raise DlossError(f"schema_version is {row.text('schema_version')!r}, and must be {SCHEMA_VERSION!r}.")
+    if (version := row.text("schema_version")) != SCHEMA_VERSION:
+        raise DlossError(f"schema_version is {shown_cell(version)}, and must be {SCHEMA_VERSION!r}.")
     organ = _organ_name(row)
     if vocabulary and organ:
         organ = vocabulary.find_organ(organ)
@@ -67,7 +68,7 @@ def _read_row(row: Row, vocabulary: ConceptVocabulary | None, phrases: _Phrases)
         if vocabulary:
             return vocabulary.find_concept(name, organ)
         if not isinstance(own, list) or not own or not all(map(_is_text, own)):
-            raise DlossError(f"the concept {name!r} needs 'phrases', a list of non-empty strings.")
+            raise DlossError(f"the concept {shown_cell(name)} needs 'phrases', a list of non-empty texts.")
         # The tokenizer map adds the form with a leading space itself.
         phrases.setdefault((organ or _WHOLE_REPORT, name), {})[tuple(map(str.strip, own))] = None
         return organ or _WHOLE_REPORT, name
@@ -82,7 +83,7 @@ def _read_row(row: Row, vocabulary: ConceptVocabulary | None, phrases: _Phrases)
 
     supported, unsupported = map(side, _SIDES)
     for _, name in sorted(supported.keys() & unsupported.keys()):
-        raise DlossError(f"{name!r} is both positive and negative. Keep it on one side.")
+        raise DlossError(f"{shown_cell(name)} is both positive and negative. Keep it on one side.")
     weight = _weight(row.values.get("sample_weight"))
     return SampleLabels(supported, unsupported, organ if supported or unsupported else None, weight)
 
@@ -104,5 +105,5 @@ def _weight(value: Any) -> float:
     if value is None:
         return 1.0
     if type(value) not in (int, float) or not 0 <= value < math.inf:
-        raise DlossError(f"a weight must be a number, 0 or more, not {value!r}.")
+        raise DlossError(f"a weight must be a number, 0 or more, not {shown_cell(value)}.")
     return float(value)

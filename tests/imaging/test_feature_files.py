@@ -36,13 +36,13 @@ def test_named_arrays_are_organs(tmp_path):
         read_feature_file(tmp_path / "a.npz"), {"liver": VECTORS[:1], "small bowel": VECTORS}
     )
     np.testing.assert_equal(read_feature_file(tmp_path / "a.npz", "small bowel"), {"small bowel": VECTORS})
-    with pytest.raises(DlossError, match="no array for the colon"):
+    with pytest.raises(DlossError, match="no array for 'colon'"):
         read_feature_file(tmp_path / "a.npz", "colon")
 
 
 def test_one_organ_s_array_is_not_taken_for_another_s(tmp_path):
     np.savez(tmp_path / "a.npz", liver=VECTORS)
-    with pytest.raises(DlossError, match="no array for the colon"):
+    with pytest.raises(DlossError, match="no array for 'colon'"):
         read_feature_file(tmp_path / "a.npz", "colon")
 
 

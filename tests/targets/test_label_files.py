@@ -156,7 +156,7 @@ def test_targets_can_use_a_vocabulary_in_the_authors_format(tmp_path):
 
 def test_phrases_that_differ_between_rows_are_pooled_with_a_warning(tmp_path):
     other = spec("008::liver", positive_concepts=[{"name": "cyst", "phrases": ["bleb"]}])
-    with pytest.warns(UserWarning, match="liver/cyst differ"):
+    with pytest.warns(UserWarning, match="'liver/cyst' differ"):
         labels = from_targets(tmp_path, spec(), other)
     assert list(labels.vocabulary.organs["liver"]["cyst"]) == ["cyst", "cysts", "bleb"]
 

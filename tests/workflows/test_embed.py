@@ -98,7 +98,7 @@ def test_organs_get_rows_and_absent_ones_are_counted(tmp_path, capsys):
     assert "prostate 1" in capsys.readouterr().out
     store = FeatureStore("out")
     assert store.features("a").tolist() == rows()["a", "kidneys"] + rows()["a", "liver"]
-    with pytest.raises(DlossError, match="no features for the prostate of 'a'"):
+    with pytest.raises(DlossError, match="no features for the organ 'prostate' of 'a'"):
         store.features("a", "prostate")
 
 
