@@ -9,10 +9,10 @@ from urllib.parse import quote
 from arms import CONFIGS, SET_UPS
 from filelock import FileLock
 
+from dloss_hf.cli.run_flags import read_config
 from dloss_hf.files.atomic import atomic_text
 from dloss_hf.models.generation import Decoding
 from dloss_hf.workflows.generate.job import GenerateOptions, assembled_path, generate
-from dloss_hf.workflows.train.config import RunConfig
 from dloss_hf.workflows.train.job import train
 
 
@@ -53,7 +53,7 @@ class Run:
         return json.loads((self.folder / "training.json").read_text())["reading"]
 
     def _config(self):
-        config = RunConfig.load(CONFIGS / self.set_up.config, **self.set_up.changes, **self.settings)
+        config = read_config(CONFIGS / self.set_up.config, **self.set_up.changes, **self.settings)
         return config.replace(
             data=[str(self.table)],
             output_dir=str(self.model),

@@ -5,10 +5,8 @@ import sys
 
 from dloss_hf.cli.evaluate import add_scoring_flags, scoring_settings
 from dloss_hf.cli.parsing import CommandParser
-from dloss_hf.cli.plain_warnings import plain_warnings
 
 
-@plain_warnings()
 def run(argv: list[str]) -> None:
     parser = CommandParser(
         prog="dloss-hf compare",

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from dloss_hf.cli.parsing import CommandParser
-from dloss_hf.cli.plain_warnings import plain_warnings
 from dloss_hf.cli.report_flags import TABLE_HELP, add_llm_flags, add_report_flags, llm_from
 from dloss_hf.concepts.mention import STATUSES
 from dloss_hf.concepts.vocabulary import ConceptVocabulary, as_vocabulary
@@ -37,7 +36,6 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-@plain_warnings()
 def run(argv: list[str]) -> None:
     flags = _parser().parse_args(argv)
     table = flags.table or flags.data

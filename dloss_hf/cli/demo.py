@@ -1,16 +1,17 @@
 """`dloss-hf demo`."""
 
-import argparse
 import sys
 from contextlib import redirect_stdout
 from typing import TYPE_CHECKING
+
+from dloss_hf.cli.parsing import CommandParser
 
 if TYPE_CHECKING:
     from dloss_hf.workflows.demo.job import DemoResult
 
 
 def run(argv: list[str]) -> None:
-    parser = argparse.ArgumentParser(
+    parser = CommandParser(
         prog="dloss-hf demo",
         description="Draw small images with rare findings, train one tiny vision-language model with and "
         "without Diagnostic Loss, and compare their reports. Nothing is downloaded.",

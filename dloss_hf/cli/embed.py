@@ -2,23 +2,12 @@
 
 import argparse
 import sys
-from dataclasses import fields
-from typing import Any, Literal, get_args, get_origin
 
 from dloss_hf.cli.parsing import CommandParser
-from dloss_hf.cli.plain_warnings import plain_warnings
 from dloss_hf.files.errors import DlossError
 from dloss_hf.imaging.settings import PRECOMPUTED, EmbedSettings
+from dloss_hf.workflows.options import given_for
 from dloss_hf.workflows.presets import PRESET_NAMES, load_preset
-
-_NUMBERS: dict[str, dict[str, Any]] = {
-    "slices": {"type": int, "metavar": "N"},
-    "crop_margin": {"type": float, "metavar": "MM"},
-    "spacing": {"type": float, "nargs": 3, "metavar": ("X", "Y", "Z")},
-    "window": {"type": float, "nargs": 2, "metavar": ("LOW", "HIGH")},
-    "value_range": {"type": float, "nargs": 2, "metavar": ("LOW", "HIGH")},
-    "volume_size": {"type": int, "nargs": 3, "metavar": ("X", "Y", "Z")},
-}
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -40,25 +29,14 @@ def _parser() -> argparse.ArgumentParser:
         "--replace-changed", action="store_true", help="redo the ids whose files have changed"
     )
     parser.add_argument("--trust-remote-code", action="store_true", help="run a Hub model's own code")
-    group = parser.add_argument_group("encoder and preprocessing")
-    for item in fields(EmbedSettings):
-        kind = (
-            {"choices": get_args(item.type)}
-            if get_origin(item.type) is Literal
-            else _NUMBERS.get(item.name, {})
-        )
-        default = "" if item.default is None else f" (default: {item.default})"
-        group.add_argument(f"--{item.name.replace('_', '-')}", help=item.metadata["help"] + default, **kind)
+    parser.add_settings(EmbedSettings, "encoder and preprocessing")
     return parser
 
 
-@plain_warnings()
 def run(argv: list[str]) -> None:
     flags = _parser().parse_args(argv)
-    names = [item.name for item in fields(EmbedSettings)]
     preset = load_preset(flags.preset).settings if flags.preset else {}
-    given = {**preset, **{name: value for name, value in vars(flags).items() if value is not None}}
-    settings = EmbedSettings(**{name: given[name] for name in names if name in given})
+    settings = EmbedSettings(**given_for(EmbedSettings, preset | vars(flags)))
     if not settings.encoder:
         raise DlossError("Name an encoder with --encoder, such as facebook/dinov2-small, or give --preset.")
 

@@ -5,7 +5,6 @@ import json
 from typing import Any
 
 from dloss_hf.cli.parsing import CONCEPTS_HELP, CommandParser
-from dloss_hf.cli.plain_warnings import plain_warnings
 from dloss_hf.evaluation.metric_names import DEFAULT_METRICS, TEXT_METRICS
 
 
@@ -39,7 +38,6 @@ def scoring_settings(flags: argparse.Namespace) -> dict[str, Any]:
     return {"metrics": flags.metrics or DEFAULT_METRICS, **{name: getattr(flags, name) for name in names}}
 
 
-@plain_warnings()
 def run(argv: list[str]) -> None:
     parser = CommandParser(prog="dloss-hf evaluate", description="Score generated reports.")
     parser.add_argument("file", help="rows of id, prediction, reference and optionally organ")

@@ -1,11 +1,9 @@
 """`dloss-hf generate`."""
 
 import argparse
-from dataclasses import fields
 
 from dloss_hf.cli.parsing import CommandParser
-from dloss_hf.cli.plain_warnings import plain_warnings
-from dloss_hf.workflows.options import Columns
+from dloss_hf.workflows.options import Columns, given_for
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -25,10 +23,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--skip-bad-scans", action="store_true", help="go on without the scans that have no features")
     add("--base-model", metavar="MODEL", help="where the frozen base is, if it has moved since training")
     add("--trust-remote-code", action="store_true", help="run code that the model names")
-    columns = parser.add_argument_group("columns", "The names given in training are tried first.")
-    for column in fields(Columns):
-        flag = f"--{column.name.replace('_', '-')}"
-        columns.add_argument(flag, metavar="NAME", help=column.metadata["help"])
+    parser.add_settings(Columns, "columns (the names given in training are tried first)")
     add = parser.add_argument_group("decoding").add_argument
     add("--batch-size", type=int, metavar="N", help="default: 16")
     add("--max-new-tokens", type=int, metavar="N", help="default: 256")
@@ -37,18 +32,13 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-@plain_warnings()
 def run(argv: list[str]) -> None:
     flags = vars(_parser().parse_args(argv))
 
     from dloss_hf.models.generation import Decoding
     from dloss_hf.workflows.generate.job import GenerateOptions, generate
 
-    def given(kind: type) -> dict:
-        return {item.name: flags[item.name] for item in fields(kind) if flags.get(item.name) is not None}
-
-    options = GenerateOptions(
-        **given(GenerateOptions), columns=Columns(**given(Columns)), decoding=Decoding(**given(Decoding))
-    )
+    columns, decoding = Columns(**given_for(Columns, flags)), Decoding(**given_for(Decoding, flags))
+    options = GenerateOptions(**given_for(GenerateOptions, flags), columns=columns, decoding=decoding)
     for path, rows in generate(flags["model"], flags["data"], flags["out"], options).items():
         print(f"Wrote {rows:,} rows to {path}.")

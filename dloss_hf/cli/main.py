@@ -4,6 +4,7 @@ import argparse
 import gc
 import signal
 import sys
+import warnings
 from collections.abc import Sequence
 from importlib import import_module
 from io import TextIOWrapper
@@ -46,7 +47,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         # A scheduler's SIGTERM unwinds like Ctrl-C, so that scratch files are removed.
         signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        import_module(f"dloss_hf.cli.{command}").run(arguments[1:])
+        with warnings.catch_warnings():
+            # Without Python's file name and source line, which mean nothing to a command's user.
+            warnings.showwarning = lambda message, *_, **__: print(f"Warning: {message}", file=sys.stderr)
+            import_module(f"dloss_hf.cli.{command}").run(arguments[1:])
     except (DlossError, OSError, ImportError) as error:  # A flag may need a package that is not installed.
         print(f"dloss-hf {command}: {error}", file=sys.stderr)
         return 1

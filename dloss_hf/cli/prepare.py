@@ -3,7 +3,6 @@
 import argparse
 
 from dloss_hf.cli.parsing import CommandParser
-from dloss_hf.cli.plain_warnings import plain_warnings
 from dloss_hf.cli.report_flags import TABLE_HELP, add_llm_flags, add_report_flags, llm_from
 from dloss_hf.reports.carried_columns import Carried
 from dloss_hf.reports.prepare import Summary, prepare_reports
@@ -30,7 +29,6 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-@plain_warnings()
 def run(argv: list[str]) -> None:
     flags = _parser().parse_args(argv)
     carried = Carried(

@@ -1,18 +1,17 @@
 """`dloss-hf train`."""
 
-from dloss_hf.cli.plain_warnings import plain_warnings
-from dloss_hf.workflows.train.config import config_from_flags, run_parser
+from dloss_hf.cli.parsing import CommandParser
+from dloss_hf.cli.run_flags import parse_run
 
 
-@plain_warnings()
 def run(argv: list[str]) -> None:
-    parser = run_parser(
+    parser = CommandParser(
         prog="dloss-hf train",
         usage="dloss-hf train [--config YAML] --data TABLE --concepts C --model M --output-dir DIR [...]",
         description="Fine-tune a report generator with Diagnostic Loss. Every loss setting and every "
         "TrainingArguments field is a flag, and a key of the YAML file.",
     )
-    config = config_from_flags(parser.parse_args(argv))
+    config, _ = parse_run(parser, argv)
 
     from dloss_hf.workflows.train.job import train
 

@@ -1,15 +1,23 @@
 """`dloss-hf tune`: search loss settings on the validation split."""
 
-import argparse
+from collections.abc import Iterable
+from typing import Any
 
-from dloss_hf.cli.plain_warnings import plain_warnings
+from dloss_hf.cli.parsing import CommandParser
+from dloss_hf.cli.run_flags import parse_run, setting_name, typed_settings
 from dloss_hf.evaluation.metric_names import DEFAULT_METRICS
-from dloss_hf.workflows.train.config import RunParser, config_from_flags, run_parser
+from dloss_hf.files.errors import require
+from dloss_hf.workflows.options import given_for
 
 
-def _parser() -> RunParser:
-    search = argparse.ArgumentParser(add_help=False)
-    add = search.add_argument_group("search").add_argument
+def _parser() -> CommandParser:
+    parser = CommandParser(
+        prog="dloss-hf tune",
+        usage="dloss-hf tune [--config YAML] --output-dir DIR [--grid NAME=A,B ...] [--seeds N ...] [...]",
+        description="Train with cross-entropy and with each setting of a grid, and rank them on the "
+        "validation rows. It takes every flag of train. Run it again to resume.",
+    )
+    add = parser.add_argument_group("search").add_argument
     add(
         "--grid",
         nargs="+",
@@ -21,35 +29,34 @@ def _parser() -> RunParser:
     add("--metric", help="its mean over the seeds picks the best; default: finding_f1_earned")
     add("--metrics", action="append", metavar="A,B", help=f"to compare; default: {','.join(DEFAULT_METRICS)}")
     add("--labels", metavar="TABLE", help="ids and 0/1 finding columns, as the truth to score against")
-    add("--max-new-tokens", "--max_new_tokens", type=int, metavar="N", help="of a report; default: 256")
-    add("--dry-run", "--dry_run", action="store_const", const=True, help="list the unfinished runs, and stop")
-    return run_parser(
-        prog="dloss-hf tune",
-        usage="dloss-hf tune [--config YAML] --output-dir DIR [--grid NAME=A,B ...] [--seeds N ...] [...]",
-        description="Train with cross-entropy and with each setting of a grid, and rank them on the "
-        "validation rows. It takes every flag of train. Run it again to resume.",
-        parents=[search],
-    )
+    add("--max-new-tokens", type=int, metavar="N", help="of a report; default: 256")
+    add("--dry-run", action="store_true", help="list the unfinished runs, and stop")
+    return parser
 
 
-@plain_warnings()
+def parse_grid(flags: Iterable[str]) -> dict[str, list[Any]]:
+    """From flags of the form `name=value,value` to each setting's values."""
+    grid: dict[str, list[Any]] = {}
+    for flag in flags:
+        name, _, typed = flag.partition("=")
+        values = [typed_settings({name: text.strip()}, "--grid") for text in typed.split(",") if text.strip()]
+        require(values, f"--grid {flag}: write a setting and its values, such as lambda_pos=0.001,0.01.")
+        grid.setdefault(setting_name(name), []).extend(value[setting_name(name)] for value in values)
+    return grid
+
+
 def run(argv: list[str]) -> None:
-    flags = _parser().parse_args(argv)
-    config, given = config_from_flags(flags), vars(flags)
+    config, flags = parse_run(_parser(), argv)
 
     from dloss_hf.evaluation.terminal import print_comparison, print_ranking, print_warnings
     from dloss_hf.models.generation import Decoding
-    from dloss_hf.workflows.tune.grid import parse_grid
     from dloss_hf.workflows.tune.search import Search, TuneOptions
 
-    options = TuneOptions(
-        grid=parse_grid(given.get("grid", ())),
-        decoding=Decoding(max_new_tokens=given.get("max_new_tokens", Decoding.max_new_tokens)),
-        **{name: given[name] for name in ("seeds", "metric", "metrics", "labels") if name in given},
-    )
-    search = Search(config, options)
+    given = vars(flags) | {"grid": parse_grid(flags.grid or ())}
+    decoding = Decoding(**given_for(Decoding, given))
+    search = Search(config, TuneOptions(**given_for(TuneOptions, given), decoding=decoding))
     is_main = search.arguments.process_index == 0
-    if "dry_run" in given:
+    if flags.dry_run:
         if is_main:
             runs = [f"{trial.name}, seed {seed}" for trial, seed in search.unfinished()]
             print(f"Runs to train: {len(runs)}.", *runs, sep="\n")

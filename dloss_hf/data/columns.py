@@ -13,8 +13,6 @@ def option(default: Any, text: str) -> Any:
 class Columns:
     """Where a table keeps what. A column left out is looked for under its usual names."""
 
-    _argument_group_name = "columns"
-
     id_column: str | None = option(None, "default: id, uid, study id, ..., else the position of the row")
     text_column: str | None = option(None, "the report; default: text, findings or report")
     image_column: str | None = option(None, "paths of images or volumes; default: image or volume")

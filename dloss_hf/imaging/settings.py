@@ -27,9 +27,7 @@ def _flag(default: Any, help: str) -> Any:
 
 @dataclass
 class EmbedSettings:
-    """Flat, so that `HfArgumentParser` reads it. A list left at None takes the encoder's own default."""
-
-    _argument_group_name = "encoder"
+    """Each field is a flag. A list left at None takes the encoder's own default."""
 
     encoder: str | None = _flag(
         None, "a vision model's Hub id or folder, merlin, spectre, module:function, or features (ready files)"

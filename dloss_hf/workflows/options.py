@@ -1,17 +1,17 @@
 """The settings of `dloss-hf train` that are neither `TrainingArguments` nor loss settings."""
 
 # ruff: noqa: RUF009 (`option` makes a field)
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any, Literal
 
-from dloss_hf.data.columns import Columns, option
+from dloss_hf.data.columns import Columns as Columns
+from dloss_hf.data.columns import option
 from dloss_hf.files.errors import require
 
 
 @dataclass(frozen=True)
 class DataOptions:
-    _argument_group_name = "data"
-
     data: list[str] | None = option(None, "a table of scans and reports; repeat it to pool several")
     concepts: str | None = option(None, "a bundled vocabulary (chest-xray, ...), a path or a Hub id")
     organ_rows: bool = option(False, "split each report into one example per organ")
@@ -40,8 +40,6 @@ class DataOptions:
 
 @dataclass(frozen=True)
 class ModelOptions:
-    _argument_group_name = "model"
-
     model: str | None = option(None, "a vision-language model: a Hub id or a folder")
     recipe: Literal["default", "paper", "cross-entropy"] = option(
         "default", "the loss settings to start from; loss flags override them"
@@ -64,8 +62,6 @@ class ModelOptions:
 
 @dataclass(frozen=True)
 class FeatureOptions:
-    _argument_group_name = "frozen features and a decoder, in place of --model"
-
     preset: str | None = option(None, "a set-up of the paper: merlin, fvlm, hlip, btb3d, spectre or radfm")
     features: str | None = option(None, "a feature store to read and add to; default: OUTPUT_DIR/features")
     skip_bad_scans: bool = option(False, "train without the scans that have no features, and count them")
@@ -91,8 +87,6 @@ class FeatureOptions:
 
 @dataclass(frozen=True)
 class ValidationOptions:
-    _argument_group_name = "validation"
-
     score_validation: bool = option(False, "at each evaluation, write and score the validation reports")
     score_validation_limit: int | None = option(None, "only for the first N validation scans")
     early_stopping_patience: int | None = option(None, "stop after N evaluations without a better one")
@@ -102,4 +96,6 @@ class ValidationOptions:
             require(getattr(self, name) is None or getattr(self, name) > 0, f"{name} must be at least 1.")
 
 
-OPTION_GROUPS = (DataOptions, Columns, ModelOptions, FeatureOptions, ValidationOptions)
+def given_for(group: Any, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of `values` that are fields of the dataclass `group`, and not None."""
+    return {item.name: values[item.name] for item in fields(group) if values.get(item.name) is not None}

@@ -11,7 +11,7 @@ from dloss_hf.data.examples import Example, ExampleReader, describe_skipped, fil
 from dloss_hf.data.organ_examples import split_into_organs, undescribed_organs
 from dloss_hf.data.prompt_template import PromptTemplate
 from dloss_hf.data.splits import TEST, TRAIN, VALIDATION, check_splits_are_apart, hold_out
-from dloss_hf.files.errors import DlossError
+from dloss_hf.files.errors import DlossError, require
 from dloss_hf.models.prompts import ORGAN_PROMPT, REPORT_PROMPT, control_token_ids
 from dloss_hf.targets.label_files import LabelFile
 from dloss_hf.workflows.options import Columns, DataOptions
@@ -58,6 +58,7 @@ def read_training_data(
     has_store: bool = False,
     likely_columns: Mapping[str, str] | None = None,
 ) -> TrainingData:
+    require(options.data, "Give --data: a table with a column of image paths and a column of reports.")
     labels, vocabulary = _labels_and_vocabulary(options)
     prompt = None if options.prompt is None else PromptTemplate(options.prompt)
     reader = ExampleReader(columns, prompt, has_store=has_store, trained_on=likely_columns or {})

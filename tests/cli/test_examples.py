@@ -9,7 +9,7 @@ from pathlib import Path
 import huggingface_hub.constants
 import pytest
 
-from dloss_hf.workflows.train.config import RunConfig
+from dloss_hf.cli.run_flags import read_config
 from tests.workflows import tiny_runs
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -58,6 +58,6 @@ def test_the_phantom_example_learns_its_lesions(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("path", sorted(EXAMPLES.glob("configs/*.yaml")), ids=lambda path: path.name)
 def test_a_config_needs_only_data_and_a_folder(path, tmp_path):
-    config = RunConfig.load(path, output_dir=tmp_path)
+    config = read_config(path, output_dir=tmp_path)
     config.check_model_choice()
     assert config.training_arguments().learning_rate == config.settings["learning_rate"]

@@ -13,7 +13,8 @@ from io import StringIO
 import pytest
 
 from dloss_hf.cli.main import _COMMANDS, main
-from dloss_hf.workflows.train.config import RunParser, config_from_flags
+from dloss_hf.cli.run_flags import read_config
+from dloss_hf.workflows.train.config import setting_names
 from tests.docs.pages import ROOT, each_page
 
 FLAG = re.compile(r"(?<![\w-])--[a-z][\w-]*")
@@ -55,11 +56,11 @@ def parse(monkeypatch):
             (flags,) = parsed.args
             # The reader's own YAML file may hold the rest of a run's settings.
             if found[1] in ("train", "tune") and flags.config != "run.yaml":
-                config_from_flags(flags).check_model_choice()
+                given = {name: value for name, value in vars(flags).items() if name in setting_names()}
+                read_config(flags.config, **given).check_model_choice()
 
     monkeypatch.chdir(ROOT)
-    for parser in (argparse.ArgumentParser, RunParser):
-        monkeypatch.setattr(parser, "parse_args", stopping(parser.parse_args))
+    monkeypatch.setattr(argparse.ArgumentParser, "parse_args", stopping(argparse.ArgumentParser.parse_args))
     return parse
 
 

@@ -32,10 +32,10 @@ def test_each_preset_trains_a_step_at_its_real_feature_shape(tmp_path, name):
     decoder = save_decoder(
         tmp_path / "decoder", "qwen2" if "Qwen" in load_preset(name).paper["decoder"] else "llama"
     )
-    files = {"data": tmp_path / "t.csv", "output_dir": tmp_path / "run", "decoder": decoder}
+    files = {"data": [tmp_path / "t.csv"], "output_dir": tmp_path / "run", "decoder": decoder}
     one_step = {"max_steps": 1, "warmup_steps": 0, "logging_steps": 1}
     # With head="fused", a model that the fused head cannot serve is an error.
-    config = RunConfig.load(preset=name, encoder="features", head="fused", **one_step, **files)
+    config = RunConfig({"preset": name, "encoder": "features", "head": "fused"}, one_step, files)
     run = prepare_run(config)
     model = run.trainer.model
     before = {key: weight.detach().clone() for key, weight in model.named_parameters()}

@@ -10,12 +10,14 @@ from transformers import TrainerCallback
 
 from dloss_hf import DlossError, evaluate_reports
 from dloss_hf.cli.main import main
+from dloss_hf.cli.run_flags import read_config
+from dloss_hf.cli.tune import parse_grid
 from dloss_hf.loss.config import DiagnosticLossConfig
 from dloss_hf.models.tiny import save_tiny_model
 from dloss_hf.workflows.demo.drawings import IMAGE_SIZE, SENTENCES, write_demo_table
 from dloss_hf.workflows.train.config import RunConfig
 from dloss_hf.workflows.tune import search as tune
-from dloss_hf.workflows.tune.grid import baseline_trial, default_grid, grid_trials, parse_grid
+from dloss_hf.workflows.tune.grid import baseline_trial, default_grid, grid_trials
 from tests.evaluation.samples import write_rows
 from tests.evaluation.two_processes import run_on_two_processes
 
@@ -74,7 +76,7 @@ def test_the_best_mean_on_the_validation_rows_wins(finished):
     best = max(means, key=means.get)
     assert results["trials"][0]["name"] == best
     assert results["comparison"]["metrics"]["rouge_l"]["candidate"] == pytest.approx(means[best])
-    assert f"lambda_clause={RunConfig.load(finished / 'best.yaml').loss.lambda_clause}" == best
+    assert f"lambda_clause={read_config(finished / 'best.yaml').loss.lambda_clause}" == best
     assert "optimistic" in (finished / "comparison.html").read_text()
     assert not list(finished.rglob("checkpoint-*"))
 
@@ -133,7 +135,7 @@ def test_other_settings_or_data_are_refused_unless_overwritten(config, copy, cap
         (["--grid", "learning_rate=1"], "no loss setting"),
         (["--grid", "lambda_pos"], "write a setting and its values"),
         (["--grid", "lambda_pos=1,-1"], "0 or more"),
-        (["--grid", "pos_pooling=median"], "one of noisy_or"),
+        (["--grid", "pos_pooling=median"], "invalid choice: 'median'"),
         (["--grid", *(f"{name}={'1,' * 40}" for name in ("tau", "lambda_pos"))], "1,600 combinations"),
         (["--seeds", "1", "1"], "given twice"),
         (["--metric", "finding_f1_shuffled"], "cannot be picked by"),

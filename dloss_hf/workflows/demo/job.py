@@ -71,24 +71,24 @@ def run_demo(folder: str | Path, *, steps: int = STEPS, seed: int = 0, studies: 
         folder / "generated-data", train=studies - studies // 5, test=studies // 5, seed=seed
     )
     save_tiny_model(folder / "untrained-model", [*SENTENCES, REPORT_PROMPT], image_size=IMAGE_SIZE, seed=seed)
-    shared = RunConfig.load(
-        model=folder / "untrained-model",
-        data=table,
-        concepts=_CONCEPTS,
-        lora_r=0,  # The weights are random, so there is nothing worth freezing.
-        max_steps=steps,
-        per_device_train_batch_size=16,
-        learning_rate=2e-3,
-        logging_steps=max(steps // 3, 1),
-        save_strategy="no",
-        use_cpu=True,
-        seed=seed,
-    )
+    shared = {
+        "model": folder / "untrained-model",
+        "data": [table],
+        "concepts": _CONCEPTS,
+        "lora_r": 0,  # The weights are random, so there is nothing worth freezing.
+        "max_steps": steps,
+        "per_device_train_batch_size": 16,
+        "learning_rate": 2e-3,
+        "logging_steps": max(steps // 3, 1),
+        "save_strategy": "no",
+        "use_cpu": True,
+        "seed": seed,
+    }
     decoding = Decoding(batch_size=100, max_new_tokens=48)
     outputs = {arm: folder / recipe / "predictions.jsonl" for arm, recipe in ARMS.items()}
     for arm, recipe in ARMS.items():
         print(f"\n{arm}: training for {steps} steps on generated data.", file=sys.stderr)
-        train(shared.replace(recipe=recipe, output_dir=folder / recipe))
+        train(RunConfig(shared, {"recipe": recipe, "output_dir": folder / recipe}))
         generate(folder / recipe, table, outputs[arm], GenerateOptions(decoding=decoding))
     (baseline, candidate), page = ARMS, folder / "comparison.html"
     comparison = compare_reports(

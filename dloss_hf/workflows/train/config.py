@@ -1,48 +1,72 @@
-"""One flat set of settings for a training run, from a YAML file, flags or Python.
+"""One flat set of settings for a training run, split into the groups that each part of it reads."""
 
-config = RunConfig.load("run.yaml", seed=1)
-train(config.replace(lambda_pos=0.01, output_dir="runs/a"))
-"""
-
-import argparse
+import json
+import os
 from collections.abc import Mapping
 from dataclasses import fields, replace
+from functools import cache, reduce
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import yaml
 
 from dloss_hf.files.atomic import atomic_text
-from dloss_hf.files.errors import DlossError
+from dloss_hf.files.errors import DlossError, did_you_mean, require
 from dloss_hf.imaging.settings import EmbedSettings
 from dloss_hf.loss.config import DiagnosticLossConfig
-from dloss_hf.workflows.options import Columns, DataOptions, FeatureOptions, ModelOptions, ValidationOptions
-from dloss_hf.workflows.presets import load_preset
-from dloss_hf.workflows.run_flags import (
-    TRAINING_DEFAULTS,
-    RunParser,
-    setting_flags,
-    setting_name,
-    typed_settings,
+from dloss_hf.workflows.options import (
+    Columns,
+    DataOptions,
+    FeatureOptions,
+    ModelOptions,
+    ValidationOptions,
+    given_for,
 )
+from dloss_hf.workflows.presets import load_preset
 
 if TYPE_CHECKING:
     from transformers import TrainingArguments
 
+GROUPS: dict[str, Any] = {
+    "data": DataOptions,
+    "columns": Columns,
+    "model": ModelOptions,
+    "frozen features and a decoder, in place of --model": FeatureOptions,
+    "encoder": EmbedSettings,
+    "validation": ValidationOptions,
+    "loss": DiagnosticLossConfig,
+}
 _IMAGE_SETTINGS = ("projector_modules", "tile_images", "max_image_size")
 _RECIPE_SETTINGS = {item.name for item in fields(DiagnosticLossConfig)} - {"response_template", "head"}
 
+# Where the stock defaults, made for full fine-tuning of a text model, would serve a LoRA run badly.
+TRAINING_DEFAULTS = {
+    "learning_rate": 2e-4,
+    "lr_scheduler_type": "cosine",
+    "warmup_steps": 0.05,
+    "per_device_train_batch_size": 4,
+    "logging_steps": 10,
+    "save_strategy": "epoch",
+    "save_total_limit": 2,
+    "report_to": "none",
+    "label_names": ["labels"],
+}
 # A decoder that starts from random weights needs larger steps, and more of them.
 SMALL_DECODER_DEFAULTS = {"learning_rate": 2e-3, "per_device_train_batch_size": 16, "num_train_epochs": 8}
 
 
 class RunConfig:
-    """`settings` holds only what was given, under the flags' names with underscores."""
+    """Takes layers of settings under the flags' names with underscores. A later layer wins.
 
-    def __init__(self, settings: Mapping[str, Any], *, source: str = "The settings") -> None:
-        self.settings = typed_settings(settings, source)
+    `settings` holds only what was given, as plain JSON values.
+    """
+
+    def __init__(self, *layers: Mapping[str, Any]) -> None:
+        self.settings = json.loads(json.dumps(reduce(_overridden, layers, {}), default=os.fspath))
+        for name in self.settings.keys() - setting_names():
+            raise DlossError(f"{name!r} is not a setting.{did_you_mean(name, setting_names())}")
         preset = load_preset(name).settings if (name := self.settings.get("preset")) else {}
-        self._with_preset = _overridden(typed_settings(preset, "The preset"), self.settings)
+        self._with_preset = _overridden(preset, self.settings)
         self.data = DataOptions(**self._of(DataOptions))
         self.columns = Columns(**self._of(Columns))
         self.model = ModelOptions(**self._of(ModelOptions))
@@ -62,6 +86,11 @@ class RunConfig:
         deciding = self.settings.get("metric_for_best_model") or "loss"
         return self.validation.score_validation or "loss" not in deciding
 
+    @property
+    def output_dir(self) -> Path:
+        require(self.settings.get("output_dir"), "Give --output-dir: the folder to write to.")
+        return Path(self.settings["output_dir"]).expanduser()
+
     def check_model_choice(self) -> None:
         """Refuses settings that the chosen kind of model would ignore."""
         if self.model.model:
@@ -78,16 +107,11 @@ class RunConfig:
         elif stray := [name for name in _IMAGE_SETTINGS if name in self._of(ModelOptions)]:
             raise DlossError(f"{stray[0]} applies to --model alone, and this run reads frozen features.")
 
-    @classmethod
-    def load(cls, path: str | Path | None = None, /, **overrides: Any) -> "RunConfig":
-        saved = typed_settings(_read_yaml(Path(path)), str(path)) if path else {}
-        return cls(_overridden(saved, typed_settings(overrides, "The settings")))
-
     def replace(self, **changes: Any) -> "RunConfig":
-        return RunConfig(_overridden(self.settings, typed_settings(changes, "The settings")))
+        return RunConfig(self.settings, changes)
 
     def save(self, path: str | Path) -> None:
-        """Writes a YAML file that `load` reads. The Hub token is left out."""
+        """Writes a YAML file that `--config` reads. The Hub token is left out."""
         with atomic_text(path) as stream:
             kept = {name: value for name, value in self.settings.items() if name != "hub_token"}
             yaml.safe_dump(kept, stream, sort_keys=False, allow_unicode=True)
@@ -130,19 +154,14 @@ class RunConfig:
         return defaults
 
     def _of(self, group: Any) -> dict[str, Any]:
-        given = {name: value for name, value in self._with_preset.items() if value is not None}
-        return {item.name: given[item.name] for item in fields(group) if item.name in given}
+        return given_for(group, self._with_preset)
 
 
-def run_parser(**settings: Any) -> RunParser:
-    """A parser for `config_from_flags`. A command adds flags of its own with `parents`."""
-    return RunParser(**settings)
+@cache
+def setting_names() -> frozenset[str]:
+    from transformers import TrainingArguments
 
-
-def config_from_flags(flags: argparse.Namespace) -> RunConfig:
-    """The run that `run_parser`'s result describes. A command's own flags are ignored."""
-    given = {name: value for name, value in vars(flags).items() if name in setting_flags()}
-    return RunConfig.load(flags.config, **given)
+    return frozenset(item.name for group in (*GROUPS.values(), TrainingArguments) for item in fields(group))
 
 
 def _overridden(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> dict[str, Any]:
@@ -156,21 +175,3 @@ def _recipe(name: str) -> DiagnosticLossConfig:
     if name == "paper":
         return DiagnosticLossConfig.paper()
     return DiagnosticLossConfig.cross_entropy_only() if name == "cross-entropy" else DiagnosticLossConfig()
-
-
-def _read_yaml(path: Path) -> dict[str, Any]:
-    try:
-        text = path.read_bytes()
-        content, tree = yaml.safe_load(text), yaml.compose(text, Loader=yaml.SafeLoader)
-    except OSError as error:
-        raise DlossError(f"{path} cannot be read: {error.strerror}.") from error
-    except yaml.YAMLError as error:
-        raise DlossError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
-    if tree is None or not isinstance(content, dict):
-        raise DlossError(f"{path} must hold one `name: value` line for each setting.")
-    seen = set()
-    for key, _ in tree.value:
-        if setting_name(key.value) in seen:
-            raise DlossError(f"{path}, line {key.start_mark.line + 1}: {key.value!r} is set twice. Keep one.")
-        seen.add(setting_name(key.value))
-    return content

@@ -37,7 +37,7 @@ from dloss_hf.workflows.training_data import (
 
 
 @dataclass(frozen=True)
-class Run:
+class PreparedRun:
     """A run that is ready to start. `generate_reports(trainer.model, collator, validation)` works on it."""
 
     trainer: Any
@@ -58,13 +58,13 @@ class Run:
                 self.trainer.push_to_hub()
 
 
-def train(config: RunConfig, *, callbacks: Sequence[TrainerCallback] = ()) -> Run:
+def train(config: RunConfig, *, callbacks: Sequence[TrainerCallback] = ()) -> PreparedRun:
     run = prepare_run(config, callbacks=callbacks)
     run.train()
     return run
 
 
-def prepare_run(config: RunConfig, *, callbacks: Sequence[TrainerCallback] = ()) -> Run:
+def prepare_run(config: RunConfig, *, callbacks: Sequence[TrainerCallback] = ()) -> PreparedRun:
     """Checks the settings and the data, and only then embeds, loads the model and builds the trainer."""
     folder = _checked_output_folder(config)
     config.check_model_choice()
@@ -102,7 +102,7 @@ def prepare_run(config: RunConfig, *, callbacks: Sequence[TrainerCallback] = ())
         concepts=data.vocabulary,
         diagnostic_config=config.loss,
     )
-    run = Run(trainer, collator, data.of(VALIDATION), saved)
+    run = PreparedRun(trainer, collator, data.of(VALIDATION), saved)
     if config.scores_validation:
         trainer.add_callback(_report_scores(run, data.vocabulary, config.validation.score_validation_limit))
     if patience := config.validation.early_stopping_patience:
@@ -110,7 +110,7 @@ def prepare_run(config: RunConfig, *, callbacks: Sequence[TrainerCallback] = ())
     return run
 
 
-def _report_scores(run: Run, vocabulary: ConceptVocabulary, limit: int | None) -> TrainerCallback:
+def _report_scores(run: PreparedRun, vocabulary: ConceptVocabulary, limit: int | None) -> TrainerCallback:
     described = [example for example in run.validation if example["text"]]
     scans = set(list(dict.fromkeys(example["id"] for example in described))[:limit])
     longest = min(Decoding.max_new_tokens, run.saved.max_report_tokens + 1)
@@ -124,11 +124,9 @@ def _report_scores(run: Run, vocabulary: ConceptVocabulary, limit: int | None) -
 
 
 def _checked_output_folder(config: RunConfig) -> Path:
-    require(config.data.data, "Give --data: a table with a column of image paths and a column of reports.")
-    require(config.settings.get("output_dir"), "Give --output-dir: the folder for the trained model.")
-    folder = Path(config.settings["output_dir"]).expanduser()
+    folder = config.output_dir
     resume = config.settings.get("resume_from_checkpoint")
-    resume = None if str(resume).casefold() == "false" else resume
+    resume = None if str(resume).casefold() in ("false", "no") else resume
     require(not (resume and config.data.overwrite), "Give --resume-from-checkpoint or --overwrite, not both.")
     models = [config.model.model, config.features.decoder, config.embedding.encoder]
     check_is_no_input(folder, [*models, config.features.features, *(config.data.data or ())])

@@ -30,7 +30,7 @@ def remove_run(folder: Path) -> None:
 
 def checkpoint_to_resume(folder: Path, wanted: str | None) -> str | bool:
     """`Trainer.train`'s argument. "last" starts afresh if there is no checkpoint, as a batch job needs."""
-    if not wanted or wanted.casefold() == "false":
+    if not wanted or wanted.casefold() in ("false", "no"):
         return False
     if wanted.casefold() in ("last", "true"):
         return any(folder.glob("checkpoint-*/trainer_state.json"))

@@ -1,7 +1,7 @@
 """The loss settings that `tune` tries."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product
 from typing import Any
@@ -11,7 +11,7 @@ from dloss_hf.files.errors import DlossError, did_you_mean, require
 from dloss_hf.loss.config import DiagnosticLossConfig
 from dloss_hf.workflows.train.config import RunConfig
 
-Grid = Mapping[str, Sequence[Any]]
+LossGrid = Mapping[str, Sequence[Any]]
 
 MAX_TRIALS = 1000
 _DEFAULT_AXES = (("lambda_clause", "lambda_grounding"), ("lambda_pos", "lambda_neg"))
@@ -25,18 +25,7 @@ class Trial:
     config: RunConfig
 
 
-def parse_grid(flags: Iterable[str]) -> Grid:
-    """Flags of the form `name=value,value`."""
-    grid: dict[str, list[str]] = {}
-    for flag in flags:
-        name, _, typed = flag.partition("=")
-        values = [value.strip() for value in typed.split(",") if value.strip()]
-        require(values, f"--grid {flag}: write a setting and its values, such as lambda_pos=0.001,0.01.")
-        grid.setdefault(name.strip().replace("-", "_").lower(), []).extend(values)
-    return grid
-
-
-def default_grid(loss: DiagnosticLossConfig) -> Grid:
+def default_grid(loss: DiagnosticLossConfig) -> LossGrid:
     """The recipe's two main weights, each lower, as it is, and higher."""
     for names in _DEFAULT_AXES:
         if weights := {name: getattr(loss, name) for name in names if getattr(loss, name)}:
@@ -54,7 +43,7 @@ def baseline_trial(config: RunConfig) -> Trial:
     return Trial("cross-entropy", {}, config.replace(**plain))
 
 
-def grid_trials(config: RunConfig, grid: Grid) -> list[Trial]:
+def grid_trials(config: RunConfig, grid: LossGrid) -> list[Trial]:
     """Every combination, checked. One that adds nothing to cross-entropy is the baseline, and is left out."""
     known = config.loss.to_dict()
     for name in grid:

@@ -28,7 +28,7 @@ from dloss_hf.workflows.processes import say
 from dloss_hf.workflows.train.config import RunConfig
 from dloss_hf.workflows.train.job import prepare_run
 from dloss_hf.workflows.tune.folder import SearchFolder, shared_settings
-from dloss_hf.workflows.tune.grid import Grid, Trial, baseline_trial, default_grid, grid_trials
+from dloss_hf.workflows.tune.grid import LossGrid, Trial, baseline_trial, default_grid, grid_trials
 
 _DECIDING = [name for name in (*FINDING_METRICS, *TEXT_METRICS) if name != "finding_f1_shuffled"]
 _BESIDE = ("finding_f1", "finding_f1_shuffled", "finding_precision", "distinct_share")
@@ -36,7 +36,7 @@ _BESIDE = ("finding_f1", "finding_f1_shuffled", "finding_precision", "distinct_s
 
 @dataclass(frozen=True)
 class TuneOptions:
-    grid: Grid = field(default_factory=dict)  # default: `default_grid`
+    grid: LossGrid = field(default_factory=dict)  # default: `default_grid`
     seeds: Sequence[int] = ()  # default: the config's
     metric: str = "finding_f1_earned"  # its mean over the seeds picks the best
     metrics: Sequence[str] = DEFAULT_METRICS  # the text metrics of the final comparison
@@ -57,14 +57,10 @@ class Search:
     """Building one checks the settings and writes nothing. `run` trains what is unfinished, and ranks."""
 
     def __init__(self, config: RunConfig, options: TuneOptions | None = None) -> None:
-        require(
-            config.data.data, "Give --data: a table with a column of image paths and a column of reports."
-        )
-        require(config.settings.get("output_dir"), "Give --output-dir: the folder for the runs and results.")
         require(not config.settings.get("push_to_hub"), "A search pushes no model. Leave out push_to_hub.")
         config.check_model_choice()
         self._config, self._options = config, options or TuneOptions()
-        self.folder = SearchFolder(Path(config.settings["output_dir"]).expanduser())
+        self.folder = SearchFolder(config.output_dir)
         self.baseline = baseline_trial(config)
         self.trials = grid_trials(config, self._options.grid or default_grid(config.loss))
         self.arguments: TrainingArguments = config.training_arguments()
