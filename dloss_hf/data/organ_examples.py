@@ -2,15 +2,13 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from typing import cast
 
-from dloss_hf.concepts.mention import NORMAL
 from dloss_hf.concepts.vocabulary import ConceptVocabulary
 from dloss_hf.data.examples import Example, naming_row
 from dloss_hf.files.progress import progress_if_slow
 from dloss_hf.reports.organ_rows import OrganRow, split_report
-
-_SIDES = ("supported", "unsupported")
-_LABEL_KEYS = (*_SIDES, *(f"{side}_weights" for side in _SIDES))
+from dloss_hf.targets.row_columns import ROW_COLUMNS, read_row_columns
 
 
 def split_into_organs(
@@ -46,13 +44,13 @@ def ask_for_each_organ(
     rows: Sequence[Example], organs: Sequence[str], vocabulary: ConceptVocabulary
 ) -> list[Example]:
     """What to generate. A whole scan is asked about every organ, whichever ones its reference describes."""
-    examples = []
+    examples: list[Example] = []
     for row in rows:
         with naming_row(row):
             if "organ" in row:
                 examples.append({**row, "organ": vocabulary.find_organ(row["organ"])})
                 continue
-            references = _organ_texts(row, vocabulary)
+            references = {part.organ: part.text for part in split_report(row["text"], vocabulary)}
         examples += [{**row, "organ": organ, "text": references.get(organ, "")} for organ in organs]
     return examples
 
@@ -72,21 +70,13 @@ def _names_its_organ(text: str, organ: str, vocabulary: ConceptVocabulary) -> bo
     return organ in named or {mention.organ for mention in vocabulary.tag(text)} == {organ}
 
 
-def _organ_texts(example: Example, vocabulary: ConceptVocabulary) -> dict[str, str]:
-    return {row.organ: row.text for row in split_report(example["text"], vocabulary)}
-
-
 def _for_organ(example: Example, described: OrganRow, vocabulary: ConceptVocabulary) -> Example:
-    organ = described.organ
-    row = {**example, "organ": organ, "text": described.text}
+    row = {**example, "text": described.text}
     if described.abnormal and not described.supported:
         row["supported"] = []  # Tagged alone, "normal in size but retracted" would be taught as normal.
-    for side in _SIDES:
-        if side in example:
-            found = (vocabulary.find_concept(name) for name in example[side] if name.casefold() != NORMAL)
-            row[side] = [concept for owner, concept in found if owner == organ]
-    return row
+    return cast(Example, row | read_row_columns(example, vocabulary).row_keys(described.organ))
 
 
 def _without_labels(example: Example) -> Example:
-    return {key: value for key, value in example.items() if key not in _LABEL_KEYS}
+    labels = set(ROW_COLUMNS) - {"sample_weight"}
+    return cast(Example, {key: value for key, value in example.items() if key not in labels})

@@ -1,9 +1,10 @@
 """Prompts that quote a row's columns."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from string import Formatter
 
-from dloss_hf.files.errors import DlossError
+from dloss_hf.data.examples import Example
+from dloss_hf.files.errors import DlossError, require
 
 
 class PromptTemplate:
@@ -20,7 +21,16 @@ class PromptTemplate:
             raise DlossError(
                 f"The prompt cannot be read: {error}. Quote a column as {{name}} and double any other brace."
             ) from error
-        self.columns = list(dict.fromkeys(name for _, name in self._parts if name is not None))
+        self._names = dict.fromkeys(name for _, name in self._parts if name is not None)
+        self.columns = [name for name in self._names if name != "organ"]
 
     def fill(self, values: Mapping[str, str]) -> str:
         return "".join(literal + ("" if name is None else values[name]) for literal, name in self._parts)
+
+    def add_to(self, examples: Iterable[Example]) -> None:
+        for example in examples:
+            require(
+                "organ" in example or "organ" not in self._names,
+                f"{example['where']}: the prompt quotes {{organ}}, but the row has none. Add --organ-rows.",
+            )
+            example["prompt"] = self.fill({**example["quoted"], "organ": example.get("organ", "")})

@@ -5,16 +5,17 @@ import io
 import os
 import re
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from PIL import Image
 
+from dloss_hf.data.examples import Example
 from dloss_hf.files.errors import DlossError
 from dloss_hf.files.progress import progress_if_slow
-from dloss_hf.files.table_cells import cell_text, listed_paths
+from dloss_hf.files.table_cells import cell_text, listed_items
 from dloss_hf.files.tables import Row, Table
 
 MAX_IMAGES_PER_ROW = 64
@@ -31,7 +32,7 @@ def scan_paths(table: Table, row: Row, column: str | None) -> list[str]:
     return [os.path.abspath(path) for item in items if (path := _path(table, item))]
 
 
-def check_scans_exist(examples: Iterable[Mapping[str, Any]]) -> None:
+def check_scans_exist(examples: Iterable[Example]) -> None:
     missing = {
         path: example["where"]
         for example in examples
@@ -49,7 +50,7 @@ def check_scans_exist(examples: Iterable[Mapping[str, Any]]) -> None:
         )
 
 
-def check_images_open(examples: Iterable[Mapping[str, Any]]) -> None:
+def check_images_open(examples: Iterable[Example]) -> None:
     """Reads each image's header, so that a file that is no image stops a run before its first step."""
     first_row = {path: example["where"] for example in examples for path in example["images"]}
     for path, where in progress_if_slow(first_row.items(), "Checking images"):
@@ -65,7 +66,7 @@ def check_images_open(examples: Iterable[Mapping[str, Any]]) -> None:
 def _listed(table: Table, value: Any) -> list[Any]:
     if not isinstance(value, str) or os.path.exists(table.resolve(value)):
         return [value]
-    return listed_paths(value)
+    return listed_items(value)
 
 
 def _path(table: Table, item: Any) -> Path | None:

@@ -1,9 +1,9 @@
 """Which rows are for training, validation and test, and that no study or patient is in two of them."""
 
 import hashlib
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
 
+from dloss_hf.data.examples import Example
 from dloss_hf.files.errors import DlossError
 from dloss_hf.files.table_cells import shown_cell
 from dloss_hf.files.table_columns import SPLIT_SPELLINGS
@@ -20,9 +20,9 @@ def read_split(cell: str, where: str) -> str:
         ) from None
 
 
-def check_splits_are_apart(examples: Iterable[Mapping[str, Any]]) -> None:
+def check_splits_are_apart(examples: Iterable[Example]) -> None:
     """Refuses a study, patient or scan that is in two splits, since scores would then flatter the model."""
-    first_seen: dict[tuple[str, Any], Mapping[str, Any]] = {}
+    first_seen: dict[tuple[str, str], Example] = {}
     for example in examples:
         for kind, key in _identities(example):
             first = first_seen.setdefault((kind, key), example)
@@ -33,7 +33,7 @@ def check_splits_are_apart(examples: Iterable[Mapping[str, Any]]) -> None:
                 )
 
 
-def hold_out(examples: Sequence[dict[str, Any]], fraction: float) -> None:
+def hold_out(examples: Sequence[Example], fraction: float) -> None:
     """Moves about `fraction` of the training rows to validation, by whole patients or else whole studies.
 
     The choice follows the ids alone, so every seed, process and row order gets the same one.
@@ -48,7 +48,7 @@ def hold_out(examples: Sequence[dict[str, Any]], fraction: float) -> None:
             example["split"] = VALIDATION
 
 
-def _identities(example: Mapping[str, Any]) -> Iterable[tuple[str, str]]:
+def _identities(example: Example) -> Iterable[tuple[str, str]]:
     yield "study", example["study"]
     if example["patient"]:
         yield "patient", example["patient"]

@@ -15,14 +15,14 @@ from dloss_hf.evaluation.statistics import MetricValues, Statistics, ratio
 from dloss_hf.files.errors import DlossError
 from dloss_hf.files.progress import progress_if_slow
 from dloss_hf.files.table_cells import shown_cell
-from dloss_hf.targets.sample_labels import SampleLabels, find_labels
+from dloss_hf.targets.row_columns import RowColumns, find_labels
 
 
 class FindingScorer:
     """The truth of one test set: a label table if there is one, or else the tagged references."""
 
     def __init__(
-        self, run: RunReports, reader: FindingReader, labels: Mapping[str, SampleLabels] | None
+        self, run: RunReports, reader: FindingReader, labels: Mapping[str, RowColumns] | None
     ) -> None:
         self.reader, self.labelled = reader, labels is not None
         self.row_organs = reader.organs(run)
@@ -99,7 +99,7 @@ class FindingScorer:
                 stated[scan, mention.finding] = True
         return stated
 
-    def _labelled(self, run: RunReports, labels: Mapping[str, SampleLabels]) -> np.ndarray:
+    def _labelled(self, run: RunReports, labels: Mapping[str, RowColumns]) -> np.ndarray:
         truth = np.zeros(self._shape, dtype=bool)
         studies = run.study_names()
         for report, scan in zip(run.reports, self.scan_index.tolist(), strict=True):
@@ -109,7 +109,7 @@ class FindingScorer:
                     f"{run.where(report)}: id {shown_cell(report.id)} is not in the label table. "
                     "Add it there, or check that both files use the same kind of id."
                 )
-            truth[scan] = [finding in found.supported for finding in self.reader.findings]
+            truth[scan] = [finding in (found.supported or ()) for finding in self.reader.findings]
         return truth
 
 

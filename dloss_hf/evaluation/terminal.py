@@ -34,7 +34,7 @@ def print_evaluation(result: Result) -> None:
         ]
         variety = [[label, _score(part[name]), ""] for name, label in _VARIETY.items()]
         distinct = ["Distinct reports", f"{part['distinct_reports']:,}", ""]
-        _print_table(title, ["Metric", "Score", "Constant report"], [*scores, distinct, *variety])
+        print_table(title, ["Metric", "Score", "Constant report"], [*scores, distinct, *variety])
     concepts = result.get("per_concept", [])
     cut = f" (the commonest {_COMMONEST_FINDINGS}; --json has all)" * (len(concepts) > _COMMONEST_FINDINGS)
     _print_rates(f"By finding{cut}", "Finding", concepts[:_COMMONEST_FINDINGS])
@@ -61,7 +61,7 @@ def print_comparison(result: Result) -> None:
         sides = [part["baseline"], part["candidate"]]
         rows.append(["Distinct reports", *(f"{side['distinct_reports']:,.0f}" for side in sides)])
         rows.append(["Empty outputs, %", *(points(side["empty_share"]) for side in sides)])
-        _print_table(title, headings, rows)
+        print_table(title, headings, rows)
         print(part["verdict"]["headline"], *part["verdict"]["details"], "", sep="\n")
     _print_not_computed(result)
 
@@ -70,7 +70,7 @@ def print_ranking(search: Result) -> None:
     """A search's settings, the best first, and then its baseline."""
     rows = [*search["trials"], search["baseline"]]
     headings = [TITLES.get(name, "Distinct, %") for name in search["baseline"]["mean"]]
-    _print_table(
+    print_table(
         f"Validation scores in points. Seeds: {len(search['seeds'])}",
         ["Settings", *headings],
         [[row["name"].replace(",", " "), *map(points, row["mean"].values())] for row in rows],
@@ -105,7 +105,7 @@ def _print_rates(title: str, heading: str, entries: Sequence[Result]) -> None:
         for entry in entries
     ]
     if rows:
-        _print_table(title, [heading, "True", "Stated", "Precision", "Recall", "F1", "Shuffled"], rows)
+        print_table(title, [heading, "True", "Stated", "Precision", "Recall", "F1", "Shuffled"], rows)
 
 
 def _print_not_computed(result: Result) -> None:
@@ -113,7 +113,7 @@ def _print_not_computed(result: Result) -> None:
         print(f"{TITLES[metric]} was not computed. {reason}")
 
 
-def _print_table(title: str, headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+def print_table(title: str, headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for number, heading in enumerate(headings):
         table.add_column(heading, justify="right" if number else "left", no_wrap=number > 0, overflow="fold")

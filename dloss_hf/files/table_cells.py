@@ -1,9 +1,9 @@
 """What a cell or a column name says, whichever format it came from."""
 
-import json
 import math
 import os
 import re
+from ast import literal_eval
 from collections.abc import Iterable
 from difflib import get_close_matches
 from functools import lru_cache
@@ -67,16 +67,11 @@ def is_name(text: str, words: int = 1) -> bool:
     return sum(any(map(str.isalpha, word)) for word in spaced.split()) <= words
 
 
-def typed_list(cell: str) -> list[Any]:
-    """A list as JSON or pandas, with its single quotes, writes it. Raises ValueError for anything else."""
-    return list(json.loads(cell if '"' in cell else cell.replace("'", '"')))
-
-
-def listed_paths(cell: str) -> list[Any]:
-    """The paths of a cell that holds a JSON or Python list, or has separators between them."""
+def listed_items(cell: str) -> list[Any]:
+    """The items of a cell that holds a list as JSON or pandas writes it, or has separators between them."""
     if not cell.lstrip().startswith("["):
         return re.split("[;|\n]" if re.search("[;|\n]", cell) else ",", cell)
     try:
-        return typed_list(cell)
-    except ValueError:
+        return list(literal_eval(cell.strip()))
+    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
         return [cell]

@@ -1,11 +1,12 @@
 """Batched report generation, for any model whose collator can build prompts."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import torch
 
+from dloss_hf.data.examples import ExampleLike
 from dloss_hf.files.errors import DlossError
 
 
@@ -13,10 +14,10 @@ class PromptCollator(Protocol):
     tokenizer: Any
     stop_token_id: int
 
-    def __call__(self, examples: Sequence[Mapping[str, Any]]) -> dict[str, torch.Tensor]:
+    def __call__(self, examples: Sequence[ExampleLike]) -> dict[str, torch.Tensor]:
         """A training batch."""
 
-    def prompts(self, examples: Sequence[Mapping[str, Any]]) -> dict[str, torch.Tensor]:
+    def prompts(self, examples: Sequence[ExampleLike]) -> dict[str, torch.Tensor]:
         """The arguments of `generate`, with `input_ids` [B, T] padded on the left."""
 
 
@@ -36,35 +37,28 @@ class Decoding:
                 raise DlossError(f"{name} must be at least {least}, not {value}.")
 
 
-class Written(NamedTuple):
+class WrittenReport(NamedTuple):
     text: str
     is_cut: bool  # by `max_new_tokens`, before the model ended it
 
 
 def generate_reports(
-    model: Any,
-    collator: PromptCollator,
-    examples: Sequence[Mapping[str, Any]],
-    decoding: Decoding | None = None,
+    model: Any, collator: PromptCollator, examples: Sequence[ExampleLike], decoding: Decoding
 ) -> Iterator[str]:
     """`write_reports`, as text alone."""
     return (report.text for report in write_reports(model, collator, examples, decoding))
 
 
 def write_reports(
-    model: Any,
-    collator: PromptCollator,
-    examples: Sequence[Mapping[str, Any]],
-    decoding: Decoding | None = None,
-) -> Iterator[Written]:
+    model: Any, collator: PromptCollator, examples: Sequence[ExampleLike], decoding: Decoding
+) -> Iterator[WrittenReport]:
     """One report per example, in order. The model is left in the mode, training or not, that it was in."""
-    decoding = decoding or Decoding()
     stops = sorted({collator.stop_token_id, collator.tokenizer.eos_token_id} - {None})
     for start in range(0, len(examples), decoding.batch_size):
         batch = collator.prompts(examples[start : start + decoding.batch_size])
         for ids in _generate(model, collator, batch, decoding, stops).tolist():
             text = collator.tokenizer.decode(ids, skip_special_tokens=True)
-            yield Written(text.strip(), is_cut=set(stops).isdisjoint(ids))
+            yield WrittenReport(text.strip(), is_cut=set(stops).isdisjoint(ids))
 
 
 @torch.no_grad()

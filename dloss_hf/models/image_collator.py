@@ -1,16 +1,15 @@
 """Batches for a stock vision-language model, with labels on the report alone."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from PIL import Image
 
+from dloss_hf.data.examples import ExampleLike
 from dloss_hf.imaging.images import load_image
 from dloss_hf.models.prompts import ChatFormat
-
-Example = Mapping[str, Any]
 
 
 class ImageCollator:
@@ -24,7 +23,7 @@ class ImageCollator:
         self._max_image_size = max_image_size
         self.stop_token_id: int = self.tokenizer.convert_tokens_to_ids(self._format.stop_token)
 
-    def __call__(self, examples: Sequence[Example]) -> dict[str, torch.Tensor]:
+    def __call__(self, examples: Sequence[ExampleLike]) -> dict[str, torch.Tensor]:
         prompts = self._prompt_texts(examples)
         reports, whole = zip(*(self._cut(example["text"]) for example in examples), strict=True)
         if "suffix" in inspect.signature(self.processor.__call__).parameters:
@@ -42,13 +41,13 @@ class ImageCollator:
         batch["labels"] = batch["input_ids"].masked_fill((position < starts) | (position >= ends), -100)
         return batch
 
-    def prompts(self, examples: Sequence[Example]) -> dict[str, torch.Tensor]:
+    def prompts(self, examples: Sequence[ExampleLike]) -> dict[str, torch.Tensor]:
         """The arguments of `generate`: prompts alone, padded on the left."""
         batch = self._process(examples, self._prompt_texts(examples), "left")
         batch.pop("labels", None)
         return batch
 
-    def _prompt_texts(self, examples: Sequence[Example]) -> list[str]:
+    def _prompt_texts(self, examples: Sequence[ExampleLike]) -> list[str]:
         return [self._format.prompt(example["prompt"], len(example["images"])) for example in examples]
 
     def _cut(self, text: str) -> tuple[str, bool]:
@@ -68,7 +67,7 @@ class ImageCollator:
         return lengths
 
     def _process(
-        self, examples: Sequence[Example], texts: list[str], padding_side: str, **settings: Any
+        self, examples: Sequence[ExampleLike], texts: list[str], padding_side: str, **settings: Any
     ) -> dict[str, torch.Tensor]:
         bos = self.tokenizer.bos_token
         if bos and texts[0].startswith(bos):

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from dloss_hf.files.errors import DlossError
-from dloss_hf.files.table_cells import cell_text, fold_name, listed_paths
+from dloss_hf.files.table_cells import cell_text, fold_name, listed_items
 from dloss_hf.files.table_columns import IMAGE_COLUMNS, MASK_COLUMNS, PATIENT_COLUMNS
 from dloss_hf.files.tables import Row, Table
 
@@ -86,7 +86,7 @@ class CarriedColumns:
             ]
         value = row.values.get(name)
         if isinstance(value, str) and re.search(r"[\[;|,\n]", value):
-            value = value if os.path.exists(self._table.resolve(value)) else listed_paths(value)
+            value = value if os.path.exists(self._table.resolve(value)) else listed_items(value)
         items = value if isinstance(value, list | tuple) else [value]
         items = [item["path"] if isinstance(item, dict) and _is_link(item) else item for item in items]
         if not all(item is None or isinstance(item, str | int | float) for item in items):

@@ -11,7 +11,7 @@ from dloss_hf.files.errors import DlossError
 from dloss_hf.files.table_cells import NAME_WORDS, fold_name, shown_cell
 from dloss_hf.files.table_columns import ID_COLUMNS, UniqueIds
 from dloss_hf.files.tables import Row, Table, open_table
-from dloss_hf.targets.sample_labels import SampleLabels
+from dloss_hf.targets.row_columns import RowColumns
 
 _PRESENT, _ABSENT, _UNCERTAIN, _BLANK = "present", "absent", "uncertain", "blank"
 _MEANINGS = {
@@ -34,7 +34,7 @@ def read_label_columns(
     columns: Sequence[str] | None = None,
     blank: str = "unsupported",
     uncertain_is_present: bool = False,
-) -> tuple[set[tuple[str, str]], dict[str, SampleLabels]]:
+) -> tuple[set[tuple[str, str]], dict[str, RowColumns]]:
     """The (organ, concept) pairs that have a column, and the labels by sample id."""
     if blank not in ("unsupported", "ignore"):
         raise DlossError(f"blank must be 'unsupported' or 'ignore', not {blank!r}.")
@@ -44,14 +44,14 @@ def read_label_columns(
     ids = UniqueIds(table.column(id_column or table.find(*_USUAL_IDS) or "id"))
     concepts, summary = _concept_columns(table, vocabulary, columns), table.find(_SUMMARY_COLUMN)
 
-    def labels(row: Row) -> SampleLabels:
+    def labels(row: Row) -> RowColumns:
         stated: dict[tuple[str, str], set[str]] = {}
         for column, concept in concepts.items():
             stated.setdefault(concept, set()).add(_checked_meaning(row, column))
         summarised = summary and _checked_meaning(row, summary) != _BLANK
         if not summarised and all(meanings == {_BLANK} for meanings in stated.values()):
-            return SampleLabels({}, {})  # The row was never labelled.
-        return SampleLabels(
+            return RowColumns(supported={}, unsupported={})  # The row was never labelled.
+        return RowColumns(
             supported={concept: 1.0 for concept, meanings in stated.items() if meanings & in_favour},
             unsupported={concept: 1.0 for concept, meanings in stated.items() if meanings <= against},
         )

@@ -8,7 +8,7 @@ from dloss_hf.concepts.vocabulary import ConceptVocabulary, as_vocabulary
 from dloss_hf.files.errors import DlossError
 from dloss_hf.files.table_cells import cell_text, shown_cell
 from dloss_hf.targets.label_columns import read_label_columns
-from dloss_hf.targets.sample_labels import SampleLabels, find_labels
+from dloss_hf.targets.row_columns import RowColumns, find_labels
 from dloss_hf.targets.target_specs import read_target_specs
 
 VocabularySource = str | Path | ConceptVocabulary
@@ -24,9 +24,7 @@ class LabelFile:
     ```
     """
 
-    def __init__(
-        self, path: Path, vocabulary: ConceptVocabulary, samples: Mapping[str, SampleLabels]
-    ) -> None:
+    def __init__(self, path: Path, vocabulary: ConceptVocabulary, samples: Mapping[str, RowColumns]) -> None:
         if not samples:
             raise DlossError(f"{path} has no rows of labels.")
         self.path = path

@@ -9,8 +9,7 @@ from dloss_hf.concepts.sentences import sentence_spans
 from dloss_hf.concepts.vocabulary import ConceptVocabulary
 from dloss_hf.targets.answers import Span
 from dloss_hf.targets.distinctive import Concept
-from dloss_hf.targets.row_columns import RowColumns
-from dloss_hf.targets.sample_labels import WeightedConcepts
+from dloss_hf.targets.row_columns import RowColumns, WeightedConcepts
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
-"""The optional columns of a row, which override what the tagger reads."""
+"""The one parser of a row's label columns, which override what the tagger reads."""
 
 import math
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +9,10 @@ from typing import Any
 from dloss_hf.concepts.mention import NORMAL
 from dloss_hf.concepts.vocabulary import ConceptVocabulary
 from dloss_hf.files.errors import DlossError
-from dloss_hf.targets.sample_labels import WeightedConcepts
+from dloss_hf.files.table_cells import cell_text, listed_items, shown_cell
+
+# (organ, concept) to its weight
+WeightedConcepts = dict[tuple[str, str], float]
 
 ROW_COLUMNS = (
     "organ",
@@ -22,12 +26,23 @@ ROW_COLUMNS = (
 
 @dataclass(frozen=True)
 class RowColumns:
-    """None stands for a column that is missing or blank."""
+    """One row's labels, from its own columns or from a label file. None leaves that part to the tagger."""
 
     organ: str | None = None
     supported: WeightedConcepts | None = None
     unsupported: WeightedConcepts | None = None
     sample_weight: float = 1.0
+
+    def row_keys(self, organ: str | None = None) -> dict[str, Any]:
+        """The columns again, for the whole row or for one organ of it."""
+        organ = organ or self.organ
+        keys: dict[str, Any] = {"organ": organ} if organ else {}
+        for side, concepts in (("supported", self.supported), ("unsupported", self.unsupported)):
+            if concepts is not None:
+                kept = {key: weight for key, weight in concepts.items() if organ in (None, key[0])}
+                keys[side] = [concept if organ else f"{home}/{concept}" for home, concept in kept]
+                keys[f"{side}_weights"] = list(kept.values())
+        return {**keys, "sample_weight": self.sample_weight}
 
 
 def read_row_columns(row: Any, vocabulary: ConceptVocabulary) -> RowColumns:
@@ -41,10 +56,15 @@ def read_row_columns(row: Any, vocabulary: ConceptVocabulary) -> RowColumns:
     supported, unsupported = (_side(cells, side, organ, vocabulary) for side in ("supported", "unsupported"))
     if both := sorted(set(supported or ()) & set(unsupported or ())):
         raise DlossError(f"A row lists {'/'.join(both[0])!r} as both supported and unsupported. Keep one.")
-    weight = cells.get("sample_weight")
-    return RowColumns(
-        organ, supported, unsupported, 1.0 if weight is None else _weight(weight, "sample_weight")
-    )
+    weight = _weight(cell_text(cells.get("sample_weight")) or 1.0, "sample_weight")
+    return RowColumns(organ, supported, unsupported, weight)
+
+
+def find_labels(samples: Mapping[str, RowColumns], *ids: str) -> RowColumns | None:
+    """The labels of the first id that has any."""
+    # MIMIC-CXR calls one study s50414267 among its reports and 50414267 among its labels.
+    spellings = (spelling for id in ids for spelling in (id, re.sub(r"^s(?=\d{8}$)", "", id)))
+    return next((samples[spelling] for spelling in spellings if spelling in samples), None)
 
 
 def without_loss_columns(row: Any, shown: Collection[str] = ()) -> Any:
@@ -71,7 +91,8 @@ def _side(
     if names is None:
         return None
     if isinstance(names, str):
-        names = [names] if names.strip() else []
+        is_one = any(names in own for own in vocabulary.organs.values())  # A name may hold a comma.
+        names = [names] if is_one else [name for name in map(cell_text, listed_items(names)) if name]
     if not isinstance(names, list | tuple | set):
         raise DlossError(
             f"The column {side!r} must hold a list of concept names, not a {type(names).__name__}."
@@ -96,5 +117,5 @@ def _weight(value: Any, column: str) -> float:
     except (TypeError, ValueError):
         weight = math.nan
     if not 0 <= weight < math.inf:
-        raise DlossError(f"The column {column!r} must hold finite numbers, 0 or more, not {value!r}.")
+        raise DlossError(f"The column {column!r} must hold numbers from 0 up, not {shown_cell(str(value))}.")
     return weight

@@ -12,7 +12,7 @@ from dloss_hf.loss.config import DiagnosticLossConfig
 from dloss_hf.loss.target_batch import TargetBatch, Term
 from dloss_hf.targets.answers import Answer
 from dloss_hf.targets.batch_reader import Report
-from dloss_hf.targets.sample_labels import WeightedConcepts
+from dloss_hf.targets.row_columns import WeightedConcepts
 from dloss_hf.targets.token_map import ConceptTokenizerMap
 
 

@@ -11,7 +11,7 @@ from dloss_hf.files.errors import DlossError
 from dloss_hf.files.table_cells import shown_cell
 from dloss_hf.files.table_columns import UniqueIds
 from dloss_hf.files.tables import Row, open_table
-from dloss_hf.targets.sample_labels import SampleLabels, WeightedConcepts
+from dloss_hf.targets.row_columns import RowColumns, WeightedConcepts
 
 SCHEMA_VERSION = "diagnostic-loss-spec-v1"
 _SIDES = ("positive_concepts", "negative_concepts")
@@ -23,7 +23,7 @@ _Phrases = dict[tuple[str, str], dict[tuple[str, ...], None]]
 
 def read_target_specs(
     path: str | Path, vocabulary: ConceptVocabulary | None
-) -> tuple[ConceptVocabulary, dict[str, SampleLabels]]:
+) -> tuple[ConceptVocabulary, dict[str, RowColumns]]:
     """The vocabulary (made from the file's phrases if none is given) and the labels by sample id."""
     table = open_table(path, required=["schema_version", "sample_id", *_SIDES])
     ids = UniqueIds("sample_id")
@@ -56,7 +56,7 @@ def _own_vocabulary(path: Path, phrases: _Phrases) -> ConceptVocabulary:
         raise DlossError(f"{path}: {error}") from error
 
 
-def _read_row(row: Row, vocabulary: ConceptVocabulary | None, phrases: _Phrases) -> SampleLabels:
+def _read_row(row: Row, vocabulary: ConceptVocabulary | None, phrases: _Phrases) -> RowColumns:
     """Without a vocabulary, the row's own phrases are added to `phrases`."""
     if (version := row.text("schema_version")) != SCHEMA_VERSION:
         raise DlossError(f"schema_version is {shown_cell(version)}, and must be {SCHEMA_VERSION!r}.")
@@ -85,7 +85,7 @@ def _read_row(row: Row, vocabulary: ConceptVocabulary | None, phrases: _Phrases)
     for _, name in sorted(supported.keys() & unsupported.keys()):
         raise DlossError(f"{shown_cell(name)} is both positive and negative. Keep it on one side.")
     weight = _weight(row.values.get("sample_weight"))
-    return SampleLabels(supported, unsupported, organ if supported or unsupported else None, weight)
+    return RowColumns(organ if supported or unsupported else None, supported, unsupported, weight)
 
 
 def _organ_name(row: Row) -> str | None:

@@ -1,19 +1,20 @@
 """From a run's tables to its training and validation examples."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
-from dloss_hf.concepts.mention import NORMAL
 from dloss_hf.concepts.vocabulary import ConceptVocabulary, as_vocabulary
-from dloss_hf.data.examples import Example, ExampleReader, describe_skipped, fill_prompts, naming_row
+from dloss_hf.data.examples import Example, ExampleLike, naming_row
 from dloss_hf.data.organ_examples import split_into_organs, undescribed_organs
 from dloss_hf.data.prompt_template import PromptTemplate
+from dloss_hf.data.reader import ExampleReader, describe_skipped
 from dloss_hf.data.splits import TEST, TRAIN, VALIDATION, check_splits_are_apart, hold_out
 from dloss_hf.files.errors import DlossError, require
 from dloss_hf.models.prompts import ORGAN_PROMPT, REPORT_PROMPT, control_token_ids
 from dloss_hf.targets.label_files import LabelFile
+from dloss_hf.targets.row_columns import read_row_columns
 from dloss_hf.workflows.options import Columns, DataOptions
 
 
@@ -61,7 +62,8 @@ def read_training_data(
     require(options.data, "Give --data: a table with a column of image paths and a column of reports.")
     labels, vocabulary = _labels_and_vocabulary(options)
     prompt = None if options.prompt is None else PromptTemplate(options.prompt)
-    reader = ExampleReader(columns, prompt, has_store=has_store, trained_on=likely_columns or {})
+    quoted = prompt.columns if prompt else ()
+    reader = ExampleReader(columns, quoted, has_store=has_store, trained_on=likely_columns or {})
     rows = reader.read(options.data or [])
     for example in rows:
         example["split"] = example["split"] or TRAIN
@@ -74,31 +76,21 @@ def read_training_data(
         examples = split_into_organs(examples, vocabulary, reader.skipped)
     for example in examples:
         with naming_row(example):
-            _settle_targets(example, vocabulary, labels)
+            example.update(_label_keys(example, vocabulary, labels))
     _check_one_kind_of_row(examples)
     by_organ = any("organ" in example for example in examples)
     if by_organ and options.undescribed_organs == "empty":
         examples += undescribed_organs(examples)
     prompt = prompt or PromptTemplate(ORGAN_PROMPT if by_organ else REPORT_PROMPT)
-    fill_prompts(examples, prompt)
+    prompt.add_to(examples)
     data = TrainingData(examples, vocabulary, prompt, test_rows, reader.skipped)
     data.check_has_training_rows()
     return data
 
 
-def count_long_reports(examples: Sequence[Example], tokenizer: Any, limit: int) -> int:
-    """How many reports pass `limit` tokens. Refuses one that spells a control token, such as `<image>`."""
-    return sum(length > limit for length in _plain_lengths(examples, "text", tokenizer))
-
-
-def check_prompts(examples: Sequence[Example], tokenizer: Any) -> None:
-    """Refuses a prompt that spells a control token, since the image's and the chat's are added around it."""
-    distinct = {example["prompt"]: example for example in reversed(examples)}
-    list(_plain_lengths(list(distinct.values()), "prompt", tokenizer))
-
-
-def _plain_lengths(examples: Sequence[Example], key: str, tokenizer: Any) -> Iterator[int]:
-    controls = control_token_ids(tokenizer)
+def token_counts(examples: Sequence[ExampleLike], key: str, tokenizer: Any) -> list[int]:
+    """Of each "text" or "prompt". Refuses one that spells a control token, such as `<image>`."""
+    controls, counts = control_token_ids(tokenizer), []
     for start in range(0, len(examples), 1000):
         chunk = examples[start : start + 1000]
         encoded = tokenizer([example[key] for example in chunk], add_special_tokens=False, verbose=False)
@@ -108,7 +100,13 @@ def _plain_lengths(examples: Sequence[Example], key: str, tokenizer: Any) -> Ite
                     f"{example['where']}: the {'report' if key == 'text' else key} holds the model's token "
                     f"{tokenizer.convert_ids_to_tokens(min(found))}. Remove it: those are added for you."
                 )
-            yield len(ids)
+            counts.append(len(ids))
+    return counts
+
+
+def check_prompts(examples: Sequence[Example], tokenizer: Any) -> None:
+    distinct = {example["prompt"]: example for example in reversed(examples)}
+    token_counts(list(distinct.values()), "prompt", tokenizer)
 
 
 def _labels_and_vocabulary(options: DataOptions) -> tuple[LabelFile | None, ConceptVocabulary]:
@@ -139,22 +137,14 @@ def _check_one_kind_of_row(examples: Sequence[Example]) -> None:
         )
 
 
-def _labels_of(example: Example, labels: LabelFile) -> dict[str, Any]:
-    """Labels are looked up by the row's id, then by its study's."""
+def _label_keys(example: Example, vocabulary: ConceptVocabulary, labels: LabelFile | None) -> Example:
+    """The row's own labels, checked, or else the label file's for its id or its study's."""
+    own = read_row_columns(example, vocabulary)
+    if not labels:
+        return cast(Example, own.row_keys())
+    scan, study = example["label_ids"]
     try:
-        return labels.for_row(example["table_id"], example.get("organ"))
+        keys = labels.for_row(scan, own.organ)
     except DlossError:
-        return labels.for_row(example["study"].removeprefix(f"{example['source']}/"), example.get("organ"))
-
-
-def _settle_targets(example: Example, vocabulary: ConceptVocabulary, labels: LabelFile | None) -> None:
-    """Checks the row's names now, where its number is known, and puts the user's own labels on it."""
-    if "organ" in example:
-        example["organ"] = vocabulary.find_organ(example["organ"])
-    for name in (*example.get("supported", ()), *example.get("unsupported", ())):
-        if "organ" in example or name.casefold() != NORMAL:
-            vocabulary.find_concept(name, example.get("organ"))
-    if labels:
-        keys = _labels_of(example, labels)
-        weight = keys["sample_weight"] * example.get("sample_weight", 1.0)
-        example.update(keys, sample_weight=weight)
+        keys = labels.for_row(study, own.organ)
+    return cast(Example, keys | {"sample_weight": keys["sample_weight"] * own.sample_weight})

@@ -10,6 +10,7 @@ from PIL import Image
 from dloss_hf import ConceptVocabulary, DlossError
 from dloss_hf.data.organ_examples import assemble_report, split_into_organs
 from dloss_hf.files.tables import write_jsonl
+from dloss_hf.targets.row_columns import read_row_columns
 from dloss_hf.workflows.train.config import RunConfig
 from dloss_hf.workflows.training_data import read_training_data
 from tests.workflows import tiny_runs
@@ -160,7 +161,7 @@ def test_a_reports_own_concept_lists_follow_their_organs(rows, csv):
         ({"who": "a", "split": "test"}, {"patient_column": "who"}, "One patient is in two splits"),
         ({"who": "a", "split": "val"}, {"study_column": "who"}, "One study is in two splits"),
         ({"supported": "cardiomegally"}, {}, "row 3: .*nearest valid name is 'cardiomegaly'"),
-        ({"sample_weight": "-1"}, {}, "row 3: sample_weight must be"),
+        ({"sample_weight": "-1"}, {}, "row 3: The column 'sample_weight' must hold"),
         ({}, {"text_column": "impression"}, "no column 'impression'. Its columns are: 'id'"),
         ({}, {"prompt": "{history}"}, "no column 'history'"),
         ({}, {"prompt": "{organ}"}, "Add --organ-rows"),
@@ -193,6 +194,16 @@ def test_a_blank_cell_is_an_empty_list_of_concepts(rows, csv):
         )
     )
     assert column(data, "supported", "unsupported") == [([], []), ([], [])]
+
+
+@pytest.mark.parametrize("cell", ["""["Crohn's", 'ulcer']""", """["Crohn's", "ulcer"]""", "Crohn's; ulcer"])
+def test_a_table_and_a_dataset_read_a_list_cell_alike(rows, csv, tmp_path, cell):
+    vocabulary = ConceptVocabulary({"bowel": {"Crohn's": ["crohn"], "ulcer": ["ulcer"], "a, b": ["other"]}})
+    vocabulary.save_pretrained(tmp_path / "own")
+    (example,) = read(csv([{**rows[0], "supported": cell}]), concepts=tmp_path / "own").examples
+    for row in (example, {"supported": cell}):
+        assert list(read_row_columns(row, vocabulary).supported) == [("bowel", "Crohn's"), ("bowel", "ulcer")]
+    assert read_row_columns({"supported": "a, b"}, vocabulary).supported == {("bowel", "a, b"): 1}
 
 
 def test_an_assembled_report_says_which_organ_each_line_is_about():

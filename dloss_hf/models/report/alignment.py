@@ -14,9 +14,10 @@ from torch import Tensor
 
 from dloss_hf.concepts.mention import NORMAL
 from dloss_hf.concepts.vocabulary import ConceptVocabulary
+from dloss_hf.data.examples import ExampleLike
 from dloss_hf.files.errors import DlossError
 from dloss_hf.imaging.store import FeatureStore
-from dloss_hf.models.report.collator import Example, features_of
+from dloss_hf.models.report.collator import features_of
 from dloss_hf.models.report.model import ReportModel
 from dloss_hf.targets.report_targets import report_targets
 from dloss_hf.targets.row_columns import read_row_columns
@@ -37,7 +38,7 @@ def findings_of(vocabulary: ConceptVocabulary) -> list[tuple[str, str]]:
 def align_projector(
     model: ReportModel,
     tokenizer: Any,
-    examples: Sequence[Example],
+    examples: Sequence[ExampleLike],
     store: FeatureStore | None,
     vocabulary: ConceptVocabulary,
 ) -> None:
@@ -67,7 +68,7 @@ def align_projector(
     projector.output.bias.copy_((stated.sum(dim=0) / stated.sum()).double() @ words)
 
 
-def _sample(examples: Sequence[Example], vocabulary: ConceptVocabulary) -> list[Example]:
+def _sample(examples: Sequence[ExampleLike], vocabulary: ConceptVocabulary) -> list[ExampleLike]:
     """A row that the loss is told to pass over is no evidence that its findings are absent."""
     sample = []
     for index in np.random.default_rng(0).permutation(len(examples))[:_MOST_EXAMPLES].tolist():
@@ -124,7 +125,7 @@ def _warn_if_blind(features: Tensor, targets: Tensor, in_scope: Tensor) -> None:
 
 
 def _targets(
-    examples: Sequence[Example], vocabulary: ConceptVocabulary, findings: Sequence[tuple[str, str]]
+    examples: Sequence[ExampleLike], vocabulary: ConceptVocabulary, findings: Sequence[tuple[str, str]]
 ) -> tuple[Tensor, Tensor]:
     """Bool [rows, findings]: what each row states, and what it could state, given its organ."""
     stated, in_scope = [], []
@@ -139,7 +140,7 @@ def _targets(
 def _word_embeddings(
     model: ReportModel,
     tokenizer: Any,
-    examples: Sequence[Example],
+    examples: Sequence[ExampleLike],
     vocabulary: ConceptVocabulary,
     findings: Sequence[tuple[str, str]],
 ) -> Tensor:

@@ -10,12 +10,13 @@ from transformers import CONFIG_MAPPING, AutoModelForCausalLM, AutoTokenizer
 from transformers.pytorch_utils import Conv1D
 
 from dloss_hf.concepts.vocabulary import ConceptVocabulary, as_vocabulary
+from dloss_hf.data.examples import ExampleLike
 from dloss_hf.files.errors import DlossError
 from dloss_hf.imaging.store import FeatureStore
 from dloss_hf.models.loading import loading
 from dloss_hf.models.lora import layers_to_adapt
 from dloss_hf.models.report.alignment import align_projector, findings_of
-from dloss_hf.models.report.collator import Example, features_of, prompt_of
+from dloss_hf.models.report.collator import features_of, prompt_of
 from dloss_hf.models.report.config import ReportConfig
 from dloss_hf.models.report.model import ReportModel
 from dloss_hf.models.report.small_decoder import small_decoder, train_tokenizer
@@ -27,7 +28,7 @@ _MOST_POOLED_VECTORS = 8
 
 
 def build_report_model(
-    examples: Sequence[Example],
+    examples: Sequence[ExampleLike],
     store: FeatureStore | None = None,
     *,
     decoder: str = SMALL_DECODER,
@@ -110,7 +111,7 @@ def build_report_model(
 
 
 def _feature_statistics(
-    examples: Sequence[Example], store: FeatureStore | None
+    examples: Sequence[ExampleLike], store: FeatureStore | None
 ) -> tuple[np.ndarray, np.ndarray]:
     """Mean and deviation, [1 or vectors, width], of a fixed sample that is read one example at a time."""
     chosen = np.random.default_rng(0).permutation(len(examples))[:_STATISTICS_SAMPLE].tolist()

@@ -1,22 +1,21 @@
 """Batches for the report model, with labels on the report alone."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
+from dloss_hf.data.examples import ExampleLike
 from dloss_hf.files.errors import DlossError
 from dloss_hf.imaging.store import FeatureStore
 from dloss_hf.models.prompts import ORGAN_PROMPT, REPORT_PROMPT
 from dloss_hf.models.report.config import ReportConfig
 
-Example = Mapping[str, Any]
 
-
-def features_of(example: Example, store: FeatureStore | None) -> np.ndarray:
+def features_of(example: ExampleLike, store: FeatureStore | None) -> np.ndarray:
     """The example's own `features`, or else the store's row for its `id` and `organ`, as [vectors, width]."""
     if example.get("features") is not None:
         return np.atleast_2d(np.asarray(example["features"], dtype=np.float32))
@@ -28,7 +27,7 @@ def features_of(example: Example, store: FeatureStore | None) -> np.ndarray:
     return store.features(str(example["id"]), example.get("organ") or "")
 
 
-def prompt_of(example: Example) -> str:
+def prompt_of(example: ExampleLike) -> str:
     if example.get("prompt") is not None:
         return example["prompt"]
     return ORGAN_PROMPT.format(organ=example["organ"]) if example.get("organ") else REPORT_PROMPT
@@ -62,14 +61,14 @@ class ReportCollator:
         # Encoded apart from the prompt, so that the grounding position has read all of the prompt.
         self._prompt_end = self._encode("\n") or self._encode(":")
 
-    def __call__(self, examples: Sequence[Example]) -> dict[str, torch.Tensor]:
+    def __call__(self, examples: Sequence[ExampleLike]) -> dict[str, torch.Tensor]:
         return self._collate(examples, training=True)
 
-    def prompts(self, examples: Sequence[Example]) -> dict[str, torch.Tensor]:
+    def prompts(self, examples: Sequence[ExampleLike]) -> dict[str, torch.Tensor]:
         """The arguments of `generate`: prompts alone, padded on the left."""
         return self._collate(examples, training=False)
 
-    def _collate(self, examples: Sequence[Example], training: bool) -> dict[str, torch.Tensor]:
+    def _collate(self, examples: Sequence[ExampleLike], training: bool) -> dict[str, torch.Tensor]:
         features = [torch.tensor(features_of(example, self._store)).float() for example in examples]
         rows = [self._row(*pair, training) for pair in zip(examples, features, strict=True)]
         width = max(len(row["input_ids"]) for row in rows)
@@ -83,7 +82,7 @@ class ReportCollator:
         batch["feature_mask"] = torch.arange(batch["features"].shape[1]) < counts[:, None]
         return batch
 
-    def _row(self, example: Example, features: torch.Tensor, training: bool) -> dict[str, list[Any]]:
+    def _row(self, example: ExampleLike, features: torch.Tensor, training: bool) -> dict[str, list[Any]]:
         name = f"The example {example['id']!r}" if "id" in example else "An example"
         if features.ndim != 2 or not len(features) or features.shape[1] != self._config.feature_size:
             raise DlossError(

@@ -13,9 +13,10 @@ from torch import Tensor
 from transformers import get_cosine_schedule_with_warmup
 
 from dloss_hf.concepts.vocabulary import ConceptVocabulary
+from dloss_hf.data.examples import ExampleLike
 from dloss_hf.files.errors import DlossError
 from dloss_hf.models.report.alignment import findings_of
-from dloss_hf.models.report.collator import Example, ReportCollator
+from dloss_hf.models.report.collator import ReportCollator
 from dloss_hf.models.report.model import ReportModel
 from dloss_hf.targets.token_map import ConceptTokenizerMap
 
@@ -25,7 +26,7 @@ _ROWS_PER_STEP = 8
 def warm_up_reading(
     model: ReportModel,
     collator: ReportCollator,
-    examples: Sequence[Example],
+    examples: Sequence[ExampleLike],
     vocabulary: ConceptVocabulary,
     *,
     steps: int,

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from dloss_hf.data.reader import column_for
 from dloss_hf.data.scan_cells import scan_paths
 from dloss_hf.files.errors import DlossError
 from dloss_hf.files.table_columns import MASK_COLUMNS, SCAN_COLUMNS, SCAN_ID_COLUMNS
@@ -21,16 +22,8 @@ def read_scans(
     scan_names = ("features", *SCAN_COLUMNS) if precomputed else SCAN_COLUMNS
     required = [name for name in (id_column, image_column, mask_column) if name]
     table = open_table(path, required=required, usual=scan_names)
-    columns = []
-    for given, usual, flag in (
-        (id_column, SCAN_ID_COLUMNS, "--id-column"),
-        (image_column, scan_names, "--image-column"),
-    ):
-        try:
-            columns.append(table.column(given or table.find(*usual) or usual[0]))
-        except DlossError as error:
-            raise DlossError(f"{error} Name the one to use with {flag}.") from None
-    ids, files = columns
+    ids = column_for(table, "id_column", [id_column] if id_column else SCAN_ID_COLUMNS)
+    files = column_for(table, "image_column", [image_column] if image_column else scan_names)
     masks = table.find(mask_column) if mask_column else table.find(*MASK_COLUMNS)
     organs = table.find("organ")
     scans, without_file = [], 0

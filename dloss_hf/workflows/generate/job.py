@@ -12,9 +12,10 @@ import torch
 
 from dloss_hf.concepts.vocabulary import ConceptVocabulary
 from dloss_hf.data.columns import Columns
-from dloss_hf.data.examples import Example, ExampleReader, describe_skipped, fill_prompts
+from dloss_hf.data.examples import Example, first_scans, prediction_row
 from dloss_hf.data.organ_examples import ask_for_each_organ, assemble_report
 from dloss_hf.data.prompt_template import PromptTemplate
+from dloss_hf.data.reader import ExampleReader, describe_skipped
 from dloss_hf.data.splits import TEST, read_split
 from dloss_hf.files.errors import require
 from dloss_hf.files.hub import fetch_file
@@ -73,7 +74,7 @@ def generate(
     require(rows, f"No row is left to write a report for.{describe_skipped(reader.skipped)}")
     vocabulary = ConceptVocabulary.from_pretrained(str(model)) if saved.organs else None
     examples = ask_for_each_organ(rows, saved.organs, vocabulary) if vocabulary else _whole_reports(rows)
-    fill_prompts(examples, prompt)
+    prompt.add_to(examples)
     with tempfile.TemporaryDirectory(prefix="dloss-hf-features-") as scratch:
         store = Path(options.features or scratch).expanduser()
         loaded, collator, examples = _load(str(model), saved, examples, store, options, reader.skipped)
@@ -104,8 +105,7 @@ def _reader(saved: SavedRun, prompt: PromptTemplate, options: GenerateOptions) -
     reads_files = saved.features is not None and saved.features["encoder"] == PRECOMPUTED
     return ExampleReader(
         options.columns,
-        prompt,
-        options.keep_columns,
+        [*prompt.columns, *options.keep_columns],
         needs_text=False,
         has_store=options.features is not None and is_store(Path(options.features).expanduser()),
         trained_on={"image_column": "features", **saved.columns} if reads_files else saved.columns,
@@ -144,10 +144,7 @@ def _load(
 
 
 def _output_row(example: Example, prediction: str, is_pooled: bool, kept: Sequence[str]) -> dict[str, str]:
-    row: dict[str, str] = {key: example[key] for key in ("id", "organ") if key in example}
-    row["prediction"] = prediction
-    if example["text"]:
-        row["reference"] = example["text"]
+    row = prediction_row(example, prediction)
     if is_pooled:
         row["source"] = example["source"]
     return row | {name: example["quoted"][name] for name in kept}
@@ -177,8 +174,8 @@ def _choose(rows: list[Example], options: GenerateOptions) -> tuple[list[Example
         split = read_split(options.split, "--split")
         kept, which = [row for row in rows if row["split"] == split], f"the {split} split"
         require(kept, f"No row is in {which}. The splits found: {', '.join(sorted(splits)) or 'none'}.")
-    scans = set(list(dict.fromkeys(row["id"] for row in kept))[: options.limit])
-    return [row for row in kept if row["id"] in scans], f"Scans: {len(scans):,}, from {which}."
+    kept = first_scans(kept, options.limit)
+    return kept, f"Scans: {len({row['id'] for row in kept}):,}, from {which}."
 
 
 def _whole_reports(rows: list[Example]) -> list[Example]:
@@ -216,7 +213,7 @@ def _assembled(
         references.setdefault(example["id"], {})[example["organ"]] = example["text"]
     row_of = {row["id"]: row for row in rows}
     for scan, by_organ in predictions.items():
-        whole = dict(row_of[scan])
+        whole = row_of[scan].copy()
         if whole.pop("organ", None):
             whole["text"] = assemble_report(references[scan], vocabulary)
         yield whole, assemble_report(by_organ, vocabulary)

@@ -62,7 +62,7 @@ class RunConfig:
     """
 
     def __init__(self, *layers: Mapping[str, Any]) -> None:
-        self.settings = json.loads(json.dumps(reduce(_overridden, layers, {}), default=os.fspath))
+        self.settings = json.loads(json.dumps(reduce(_overridden, layers), default=os.fspath))
         for name in self.settings.keys() - setting_names():
             raise DlossError(f"{name!r} is not a setting.{did_you_mean(name, setting_names())}")
         preset = load_preset(name).settings if (name := self.settings.get("preset")) else {}

@@ -9,7 +9,7 @@ from transformers import EarlyStoppingCallback, TrainerCallback, TrainingArgumen
 from transformers.utils.logging import disable_progress_bar
 
 from dloss_hf.concepts.vocabulary import ConceptVocabulary
-from dloss_hf.data.examples import Example
+from dloss_hf.data.examples import Example, first_scans
 from dloss_hf.data.splits import TRAIN, VALIDATION
 from dloss_hf.evaluation.callback import ReportScoresCallback
 from dloss_hf.files.errors import require
@@ -31,8 +31,8 @@ from dloss_hf.workflows.train.pushing import check_can_push, hub_failure_meaning
 from dloss_hf.workflows.training_data import (
     TrainingData,
     check_prompts,
-    count_long_reports,
     read_training_data,
+    token_counts,
 )
 
 
@@ -111,14 +111,13 @@ def prepare_run(config: RunConfig, *, callbacks: Sequence[TrainerCallback] = ())
 
 
 def _report_scores(run: PreparedRun, vocabulary: ConceptVocabulary, limit: int | None) -> TrainerCallback:
-    described = [example for example in run.validation if example["text"]]
-    scans = set(list(dict.fromkeys(example["id"] for example in described))[:limit])
+    rows = first_scans([example for example in run.validation if example["text"]], limit)
     longest = min(Decoding.max_new_tokens, run.saved.max_report_tokens + 1)
     decoding = Decoding(batch_size=run.trainer.args.per_device_eval_batch_size, max_new_tokens=longest)
     return ReportScoresCallback(
         run.trainer,
-        [example for example in described if example["id"] in scans],
-        lambda model, rows: generate_reports(model, run.collator, rows, decoding),
+        rows,
+        lambda model, batch: generate_reports(model, run.collator, batch, decoding),
         concepts=vocabulary,
     )
 
@@ -189,7 +188,8 @@ def _say_what_was_read(
     arguments: TrainingArguments, data: TrainingData, tokenizer: Any, saved: SavedRun
 ) -> None:
     say(arguments, data.describe())
-    if cut := count_long_reports(data.examples, tokenizer, saved.max_report_tokens):
+    counts = token_counts(data.examples, "text", tokenizer)
+    if cut := sum(count > saved.max_report_tokens for count in counts):
         say(arguments, f"{cut:,} reports are cut at {saved.max_report_tokens} tokens (--max-report-tokens).")
     if seldom := data.seldom_described():
         say(

@@ -12,7 +12,7 @@ from typing import Any
 from transformers import TrainingArguments
 
 from dloss_hf.concepts.vocabulary import ConceptVocabulary
-from dloss_hf.data.examples import Example
+from dloss_hf.data.examples import prediction_row
 from dloss_hf.evaluation.compare import compare_reports
 from dloss_hf.evaluation.evaluate import evaluate_run
 from dloss_hf.evaluation.metric_names import DEFAULT_METRICS, FINDING_METRICS, TEXT_METRICS, text_metrics
@@ -111,7 +111,7 @@ class Search:
             examples,
             "A search needs validation rows. Mark some in a split column, or give --validation-fraction.",
         )
-        unwritten = read_run(_rows(examples, [""] * len(examples)), name="the validation rows")
+        unwritten = read_run([prediction_row(row, "") for row in examples], name="the validation rows")
         self._plan(run.trainer.concepts).check_rows(unwritten)
         run.train()
         decoding = self._options.decoding
@@ -121,7 +121,8 @@ class Search:
             return list(generate_reports(run.trainer.model, run.collator, rows, decoding))
 
         written = in_shared_batches(run.trainer.args, len(examples), decoding.batch_size, write)
-        on_main_process(self.arguments, lambda: self._finish(trial, seed, _rows(examples, written)))
+        rows = list(map(prediction_row, examples, written))
+        on_main_process(self.arguments, lambda: self._finish(trial, seed, rows))
 
     def _run_config(self, trial: Trial, seed: int) -> RunConfig:
         name = "/".join(filter(None, [self._config.settings.get("run_name"), trial.name, f"seed-{seed}"]))
@@ -189,14 +190,6 @@ class Search:
         }
         write_versioned(self.folder.results, "search-results", 1, results)
         return results
-
-
-def _rows(examples: Sequence[Example], written: Sequence[str]) -> list[dict[str, Any]]:
-    return [
-        {key: example[key] for key in ("id", "organ") if key in example}
-        | {"prediction": prediction, "reference": example["text"]}
-        for example, prediction in zip(examples, written, strict=True)
-    ]
 
 
 def _notes(ranked: Sequence[dict[str, Any]], baseline: dict[str, Any], metric: str) -> list[str]:
