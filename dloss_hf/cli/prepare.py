@@ -4,8 +4,11 @@ import argparse
 
 from dloss_hf.cli.parsing import CommandParser
 from dloss_hf.cli.report_flags import TABLE_HELP, add_llm_flags, add_report_flags, llm_from
+from dloss_hf.evaluation.terminal import print_table
 from dloss_hf.reports.carried_columns import Carried
 from dloss_hf.reports.prepare import Summary, prepare_reports
+
+_CARRIED = ("image", "volume", "mask", "split", "patient")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -22,7 +25,7 @@ def _parser() -> argparse.ArgumentParser:
         "Columns called image, volume, mask, split and patient need no flag. In place of a column of paths, "
         "give a pattern such as 'scans/{id}.nii.gz'.",
     ).add_argument
-    for role in ("image", "volume", "mask", "split", "patient"):
+    for role in _CARRIED:
         add(f"--{role}-column", metavar="COLUMN")
     add("--keep-columns", nargs="+", action="extend", default=[], metavar="COLUMN", help="any others")
     add_llm_flags(parser)
@@ -32,12 +35,7 @@ def _parser() -> argparse.ArgumentParser:
 def run(argv: list[str]) -> None:
     flags = _parser().parse_args(argv)
     carried = Carried(
-        flags.image_column,
-        flags.volume_column,
-        flags.mask_column,
-        flags.split_column,
-        flags.patient_column,
-        flags.keep_columns,
+        **{role: getattr(flags, f"{role}_column") for role in _CARRIED}, keep=flags.keep_columns
     )
     with llm_from(flags) as llm:
         summary = prepare_reports(
@@ -54,11 +52,14 @@ def run(argv: list[str]) -> None:
 
 def _print_summary(summary: Summary, out: str) -> None:
     used = summary.reports - summary.skipped.total()
-    print(f"Wrote {summary.rows.total():,} organ rows from {used:,} of {summary.reports:,} reports to {out}.")
-    width = max(map(len, ["organ", *summary.rows]))
-    print(f"  {'organ':<{width}} {'rows':>9} {'abnormal':>9}")
-    for organ, count in summary.rows.most_common():
-        print(f"  {organ:<{width}} {count:>9,} {summary.abnormal[organ]:>9,}")
+    print_table(
+        f"Wrote {summary.rows.total():,} organ rows from {used:,} of {summary.reports:,} reports to {out}.",
+        ["organ", "rows", "abnormal"],
+        [
+            [organ, f"{count:,}", f"{summary.abnormal[organ]:,}"]
+            for organ, count in summary.rows.most_common()
+        ],
+    )
     print(*summary.skipped_lines() or ["0 skipped."], sep="\n")
     if summary.without_concept:
         print(

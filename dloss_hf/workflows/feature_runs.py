@@ -1,7 +1,8 @@
 """Runs on frozen features, in which a projector and a decoder learn."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from inspect import signature
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -9,9 +10,9 @@ from typing import Any
 import torch
 from transformers import AutoTokenizer, TrainingArguments
 
-from dloss_hf.concepts.vocabulary import ConceptVocabulary
 from dloss_hf.data.examples import Example
-from dloss_hf.files.errors import DlossError
+from dloss_hf.data.splits import TRAIN
+from dloss_hf.files.errors import DlossError, require
 from dloss_hf.files.progress import with_progress
 from dloss_hf.imaging.embedder import Embedder
 from dloss_hf.imaging.feature_files import FEATURE_SUFFIXES
@@ -24,50 +25,45 @@ from dloss_hf.models.report.collator import ReportCollator
 from dloss_hf.models.report.model import ReportModel
 from dloss_hf.models.report.reading_warmup import warm_up_reading
 from dloss_hf.workflows.embed.job import EmbedResult, check_same_encoder, embed_missing
-from dloss_hf.workflows.processes import say
 from dloss_hf.workflows.saved_run import SavedRun
 from dloss_hf.workflows.train.config import RunConfig
+from dloss_hf.workflows.training_data import TrainingData
 
-_OTHER_STORE = "Give --features another folder."
+
+def training_features(config: RunConfig, examples: Sequence[Example], device: str) -> EmbedResult:
+    """The run's store, with the scans that it lacked. With no encoder, the store says how to embed them."""
+    folder, settings = config.store_folder, config.embedding
+    how: dict[str, Any] = {"device": device, "trust_remote_code": config.model.trust_remote_code}
+    # A store inside the output folder is this run's own, so it follows the table.
+    is_own = not config.features.features
+    if not is_store(folder):
+        require(
+            settings.encoder,
+            f"{folder} is not a feature store. Make it with dloss-hf embed, or add --encoder.",
+        )
+    elif settings.encoder in (None, PRECOMPUTED):
+        return features_as(FeatureStore(folder).record, examples, folder, replace_changed=is_own, **how)
+    elif not _scans(examples):
+        record = settings.to_record(FeatureStore(folder).record["weights"])
+        return features_as(record, examples, folder, **how)
+    return embed_missing(_scans(examples), Embedder(settings, **how), folder, replace_changed=is_own)
 
 
-def training_features(
-    config: RunConfig, examples: Sequence[Example], folder: Path, device: str
+def features_as(
+    record: Mapping[str, Any],
+    examples: Sequence[Example],
+    folder: Path,
+    replace_changed: bool = False,
+    **how: Any,
 ) -> EmbedResult:
-    """The store in `folder`, with the scans that it lacked. An existing store says how those are embedded."""
-    trust = config.model.trust_remote_code
-    scans = _scans(examples)
-    if config.embedding.encoder in (None, PRECOMPUTED) and is_store(folder):
-        store = FeatureStore(folder)
-        if not (scans := _to_embed_or_check(store, scans)):
-            return EmbedResult(store)
-        embedder = Embedder.from_record(store.record, device=device, trust_remote_code=trust)
-    elif not config.embedding.encoder:
-        raise DlossError(f"{folder} is not a feature store. Make it with dloss-hf embed, or add --encoder.")
-    else:
-        embedder = Embedder(config.embedding, device=device, trust_remote_code=trust)
-    if scans:
-        # A store inside the output folder is this run's own, so it follows the table.
-        return embed_missing(scans, embedder, folder, replace_changed=not config.features.features)
-    store = FeatureStore(folder)
-    asked = {**config.embedding.to_record(None), "weights": store.record["weights"]}
-    check_same_encoder(folder, store.record, asked, _OTHER_STORE)
-    return EmbedResult(store)
-
-
-def generation_features(
-    saved: SavedRun, examples: Sequence[Example], folder: Path, *, device: str, trust_remote_code: bool
-) -> EmbedResult:
-    """Like `training_features`, but by the encoder that the model was trained with."""
-    assert saved.features is not None
+    """The store in `folder`, filled by the encoder that `record` describes. `how` goes to `Embedder`."""
     scans = _scans(examples)
     if is_store(folder):
         store = FeatureStore(folder)
-        check_same_encoder(folder, store.record, saved.features, _OTHER_STORE)
+        check_same_encoder(folder, store.record, record, "Give --features another folder.")
         if not (scans := _to_embed_or_check(store, scans)):
             return EmbedResult(store)
-    embedder = Embedder.from_record(saved.features, device=device, trust_remote_code=trust_remote_code)
-    return embed_missing(scans, embedder, folder)
+    return embed_missing(scans, Embedder.from_record(record, **how), folder, replace_changed=replace_changed)
 
 
 def with_features(
@@ -94,53 +90,30 @@ def with_features(
 
 
 def start(
-    config: RunConfig,
-    examples: Sequence[Example],
-    store: FeatureStore,
-    saved: SavedRun,
-    vocabulary: ConceptVocabulary,
+    config: RunConfig, data: TrainingData, store: FeatureStore, saved: SavedRun
 ) -> tuple[Any, ReportCollator]:
-    """The model to train, and its collator. `examples` are the training rows alone."""
-    options, lora = config.features, config.model
+    """The model to train, and its collator."""
+    flags = vars(config.features) | vars(config.model)
+    settings = {name: flags[name] for name in signature(build_report_model).parameters if name in flags}
     model, tokenizer = build_report_model(
-        examples,
-        store,
-        decoder=options.decoder,
-        projector=options.projector,
-        concepts=vocabulary,
-        resampler_tokens=options.resampler_tokens,
-        standardize_features=options.standardize_features,
-        feature_dropout=options.feature_dropout,
-        small_width=options.small_width,
-        small_layers=options.small_layers,
-        small_vocab_size=options.small_vocab_size,
-        lora_r=lora.lora_r,
-        lora_alpha=lora.lora_alpha,
-        lora_dropout=lora.lora_dropout,
-        lora_targets=lora.lora_targets,
-        dtype=getattr(torch, saved.dtype),
-        trust_remote_code=lora.trust_remote_code,
+        data.of(TRAIN), store, concepts=data.vocabulary, dtype=getattr(torch, saved.dtype), **settings
     )
     return model, ReportCollator(tokenizer, model.config, store, max_report_tokens=saved.max_report_tokens)
 
 
 def warm_up(
-    model: Any,
-    collator: ReportCollator,
-    examples: Sequence[Example],
-    vocabulary: ConceptVocabulary,
-    steps: int,
-    arguments: TrainingArguments,
-) -> None:
-    """Every process takes the same steps, so none waits for another."""
-    model.to(arguments.device)
+    model: Any, collator: ReportCollator, data: TrainingData, steps: int, args: TrainingArguments
+) -> str:
+    """Returns a sentence on how it went. Every process takes the same steps, so none waits for another."""
+    model.to(args.device)
     taken = warm_up_reading(
-        model, collator, examples, vocabulary, steps=steps, rate=arguments.learning_rate, seed=arguments.seed
+        model, collator, data.of(TRAIN), data.vocabulary, steps=steps, rate=args.learning_rate, seed=args.seed
     )
-    losses = list(with_progress(taken, "Reading warm-up", steps) if arguments.process_index == 0 else taken)
+    losses = list(with_progress(taken, "Reading warm-up", steps) if args.process_index == 0 else taken)
     tenth = max(steps // 10, 1)
-    first, last = fmean(losses[:tenth]), fmean(losses[-tenth:])
-    say(arguments, f"The reading warm-up's loss went from {first:.2f} to {last:.2f}.")
+    return (
+        f"The reading warm-up's loss went from {fmean(losses[:tenth]):.2f} to {fmean(losses[-tenth:]):.2f}."
+    )
 
 
 def load(
@@ -148,9 +121,9 @@ def load(
     saved: SavedRun,
     store: FeatureStore,
     *,
-    dtype: torch.dtype,
     base_model: str | None,
     trust_remote_code: bool,
+    dtype: Any,
 ) -> tuple[Any, ReportCollator]:
     """A trained model, and its collator."""
     model = ReportModel.from_pretrained(

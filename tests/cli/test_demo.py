@@ -7,8 +7,8 @@ from dloss_hf import DiagnosticLossConfig
 from dloss_hf.cli.main import main
 from dloss_hf.concepts.vocabulary import ConceptVocabulary
 from dloss_hf.workflows.demo import job as demo
-from dloss_hf.workflows.demo.drawings import FINDINGS, write_demo_table
-from tests.workflows.tiny_runs import logged, read_jsonl
+from dloss_hf.workflows.demo.drawings import FINDINGS, draw_studies
+from tests.workflows.tiny_runs import logged
 
 
 def test_the_demo_trains_both_arms_alike_offline_and_ends_with_the_page(tmp_path, monkeypatch, capsys):
@@ -27,24 +27,19 @@ def test_the_demo_trains_both_arms_alike_offline_and_ends_with_the_page(tmp_path
     assert logged(baseline)[2]["ce_loss"] != logged(candidate)[2]["ce_loss"]
 
 
-def test_findings_are_counted_against_what_was_drawn(tmp_path):
-    def study(drawn, stated):
-        return demo.Study(frozenset(drawn), "", {}, {"arm": frozenset(stated)})
+def test_findings_are_counted_against_what_was_drawn():
+    def image(drawn, stated):
+        return demo.DemoImage(set(drawn), "", {}, {"Cross-entropy": set(), "DLoss": set(stated)})
 
-    studies = [study([], ["nodule"]), study(["nodule"], []), study(["nodule", "pneumothorax"], FINDINGS)]
-    result = demo.DemoResult([*studies, study(["pneumothorax"], [])], {}, tmp_path)
-    assert (result.drawn(), result.recalled("arm"), result.invented("arm")) == (4, 2, 3)
-    assert (result.drawn("nodule"), result.recalled("arm", "nodule"), result.invented("arm", "nodule")) == (
-        2,
-        1,
-        1,
-    )
-    assert result.first_of_each_finding() == studies[1:]
+    images = [image([], ["nodule"]), image(["nodule"], []), image(["nodule", "pneumothorax"], FINDINGS)]
+    images.append(image(["pneumothorax"], []))
+    assert demo.count_findings(images, set(FINDINGS)) == [4, 0, 0, 2, 3]
+    assert demo.count_findings(images, {"nodule"}) == [2, 0, 0, 1, 1]
 
 
 def test_the_tagger_reads_in_each_generated_report_exactly_what_was_drawn(tmp_path):
     vocabulary = ConceptVocabulary.from_pretrained("chest-xray")
-    rows = read_jsonl(write_demo_table(tmp_path, train=300, test=0, seed=0))
+    rows = draw_studies(tmp_path, train=300, test=0, seed=0)
     for row in rows:
         assert demo._findings_in(row["text"], vocabulary) == {name for name in FINDINGS if row[name]}
     assert all(10 < sum(row[name] for row in rows) < 45 for name in FINDINGS)

@@ -14,7 +14,7 @@ from dloss_hf.cli.run_flags import read_config
 from dloss_hf.cli.tune import parse_grid
 from dloss_hf.loss.config import DiagnosticLossConfig
 from dloss_hf.models.tiny import save_tiny_model
-from dloss_hf.workflows.demo.drawings import IMAGE_SIZE, SENTENCES, write_demo_table
+from dloss_hf.workflows.demo.drawings import IMAGE_SIZE, SENTENCES, draw_studies
 from dloss_hf.workflows.train.config import RunConfig
 from dloss_hf.workflows.tune import search as tune
 from dloss_hf.workflows.tune.grid import baseline_trial, default_grid, grid_trials
@@ -29,8 +29,7 @@ LOW, HIGH = "lambda_clause=0.01", "lambda_clause=3.0"
 def config(tmp_path_factory):
     """16 rows to train on, 6 for validation, and 2 test rows whose images do not exist."""
     folder = tmp_path_factory.mktemp("inputs")
-    table = write_demo_table(folder, train=16, test=8, seed=1)
-    rows = [json.loads(line) for line in table.read_text().splitlines()]
+    table, rows = folder / "reports.jsonl", draw_studies(folder, train=16, test=8, seed=1)
     for row in rows[16:22]:
         row["split"] = "validation"
     for row in rows[22:]:

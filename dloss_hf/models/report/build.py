@@ -49,6 +49,8 @@ def build_report_model(
 ) -> tuple[ReportModel, Any]:
     """The model and its tokenizer. Seed torch first for repeatable weights.
 
+    Example: `model, tokenizer = build_report_model(rows, FeatureStore("features"), decoder="gpt2")`
+
     `examples` are the training rows alone, as `ReportCollator` takes them. They give the features' width and
     statistics, and the small decoder's vocabulary.
     `decoder` is "small" (from scratch, all of it trained, no LoRA), or a causal language model's folder or

@@ -38,6 +38,8 @@ class ReportCollator:
 
     An example has `features` ([vectors, width]) or an `id` to look up in `store`, optionally `organ` and
     `prompt`, and for training `text`. Without `prompt`, a default one names the organ.
+
+    Example: `ReportCollator(tokenizer, model.config, store)([{"id": "007", "text": "No effusion."}])`
     """
 
     def __init__(

@@ -27,6 +27,8 @@ class ReportModel(PreTrainedModel):
 
     A saved model holds the projector and whatever was trained in the decoder. Frozen decoder weights stay
     in `config.base_decoder`, and `from_pretrained` reads them from there.
+
+    Example: `ReportModel.from_pretrained("run").generate(**collator.prompts(rows), max_new_tokens=100)`
     """
 
     config_class = ReportConfig

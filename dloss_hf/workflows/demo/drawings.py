@@ -2,11 +2,12 @@
 
 import random
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFilter
 
-from dloss_hf.files.tables import write_jsonl
+from dloss_hf.models.prompts import REPORT_PROMPT
 
 IMAGE_SIZE = 48
 FINDING_RATE = 0.08
@@ -34,8 +35,14 @@ FINDINGS = tuple(_WORDING)
 SENTENCES = [sentence for kinds in _WORDING.values() for kind in kinds for sentence in kind]
 
 
-def write_demo_table(folder: Path, *, train: int, test: int, seed: int) -> Path:
-    """Writes images and a table of `id, split, image, text`, then 1 or 0 for each finding as it was drawn."""
+def save_model_for_drawings(folder: Path, seed: int) -> None:
+    from dloss_hf.models.tiny import save_tiny_model  # Drawing needs no torch.
+
+    save_tiny_model(folder, [*SENTENCES, REPORT_PROMPT], image_size=IMAGE_SIZE, seed=seed)
+
+
+def draw_studies(folder: Path, *, train: int, test: int, seed: int) -> list[dict[str, Any]]:
+    """Saves the images, and returns rows of `id, split, image, text` and 1 or 0 for each finding."""
     rng = random.Random(seed)
     (folder / "images").mkdir(parents=True, exist_ok=True)
     rows = []
@@ -46,8 +53,7 @@ def write_demo_table(folder: Path, *, train: int, test: int, seed: int) -> Path:
         split = "train" if number < train else "test"
         row = {"id": number, "split": split, "image": image, "text": _report(drawn, rng)}
         rows.append(row | {finding: int(finding in drawn) for finding in FINDINGS})
-    write_jsonl(folder / "reports.jsonl", rows)
-    return folder / "reports.jsonl"
+    return rows
 
 
 def _report(drawn: list[str], rng: random.Random) -> str:

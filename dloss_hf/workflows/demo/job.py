@@ -11,19 +11,17 @@ from dloss_hf.concepts.mention import NORMAL
 from dloss_hf.concepts.vocabulary import ConceptVocabulary
 from dloss_hf.evaluation.compare import compare_reports
 from dloss_hf.files.errors import DlossError
-from dloss_hf.files.tables import open_table
+from dloss_hf.files.tables import open_table, write_jsonl
 from dloss_hf.files.versioned import write_versioned
 from dloss_hf.models.generation import Decoding
-from dloss_hf.models.prompts import REPORT_PROMPT
-from dloss_hf.models.tiny import save_tiny_model
-from dloss_hf.workflows.demo.drawings import FINDINGS, IMAGE_SIZE, SENTENCES, write_demo_table
+from dloss_hf.workflows.demo.drawings import FINDINGS, draw_studies, save_model_for_drawings
 from dloss_hf.workflows.generate.job import GenerateOptions, generate
 from dloss_hf.workflows.train.config import RunConfig
 from dloss_hf.workflows.train.job import train
 
 # Each arm's name and recipe. Nothing else differs between them.
 ARMS = {"Cross-entropy": "cross-entropy", "DLoss": "default"}
-STEPS = 300
+PAGE = "comparison.html"
 
 _CONCEPTS = "chest-xray"
 _MARKER = "dloss_demo.json"
@@ -31,46 +29,35 @@ _OWN_FOLDERS = ("generated-data", "untrained-model", *ARMS.values())
 
 
 @dataclass(frozen=True)
-class Study:
+class DemoImage:
     """A test image: what was drawn in it, and by arm the report written and the findings that it states."""
 
-    drawn: frozenset[str]
+    drawn: set[str]
     reference: str
     reports: dict[str, str]
-    stated: dict[str, frozenset[str]]
+    stated: dict[str, set[str]]
 
 
-@dataclass(frozen=True)
-class DemoResult:
-    studies: list[Study]
-    comparison: dict[str, Any]
-    page: Path
-
-    def recalled(self, arm: str, finding: str | None = None) -> int:
-        return sum(len(_only(study.stated[arm] & study.drawn, finding)) for study in self.studies)
-
-    def invented(self, arm: str, finding: str | None = None) -> int:
-        return sum(len(_only(study.stated[arm] - study.drawn, finding)) for study in self.studies)
-
-    def drawn(self, finding: str | None = None) -> int:
-        return sum(len(_only(study.drawn, finding)) for study in self.studies)
-
-    def first_of_each_finding(self) -> list[Study]:
-        """Chosen by what was drawn, never by what either arm wrote."""
-        first = {finding: study for study in reversed(self.studies) for finding in study.drawn}
-        return [study for study in self.studies if any(study is chosen for chosen in first.values())]
+def count_findings(images: list[DemoImage], findings: set[str]) -> list[int]:
+    """How often these findings were drawn, and then for each arm how often it recalled and invented one."""
+    counts = [sum(len(image.drawn & findings) for image in images)]
+    for arm in ARMS:
+        stated = [name in image.drawn for image in images for name in image.stated[arm] & findings]
+        counts += [stated.count(True), stated.count(False)]
+    return counts
 
 
-def run_demo(folder: str | Path, *, steps: int = STEPS, seed: int = 0, studies: int = 2000) -> DemoResult:
-    """Trains on four fifths of `studies` and tests on the rest. Everything is written under `folder`."""
+def run_demo(
+    folder: str | Path, *, steps: int, seed: int, studies: int = 2000
+) -> tuple[list[DemoImage], dict[str, Any]]:
+    """Trains on four fifths of `studies` and tests on the rest. Returns those, and the arms' comparison."""
     folder = Path(folder).expanduser()
     if steps < 1 or not 0 <= seed < 2**32:
         raise DlossError("--steps must be at least 1, and --seed from 0 to 4294967295.")
     _claim(folder)
-    table = write_demo_table(
-        folder / "generated-data", train=studies - studies // 5, test=studies // 5, seed=seed
-    )
-    save_tiny_model(folder / "untrained-model", [*SENTENCES, REPORT_PROMPT], image_size=IMAGE_SIZE, seed=seed)
+    table = folder / "generated-data" / "reports.jsonl"
+    write_jsonl(table, draw_studies(table.parent, train=studies - studies // 5, test=studies // 5, seed=seed))
+    save_model_for_drawings(folder / "untrained-model", seed)
     shared = {
         "model": folder / "untrained-model",
         "data": [table],
@@ -84,22 +71,20 @@ def run_demo(folder: str | Path, *, steps: int = STEPS, seed: int = 0, studies: 
         "use_cpu": True,
         "seed": seed,
     }
-    decoding = Decoding(batch_size=100, max_new_tokens=48)
+    options = GenerateOptions(keep_columns=FINDINGS, decoding=Decoding(batch_size=100, max_new_tokens=48))
     outputs = {arm: folder / recipe / "predictions.jsonl" for arm, recipe in ARMS.items()}
     for arm, recipe in ARMS.items():
         print(f"\n{arm}: training for {steps} steps on generated data.", file=sys.stderr)
         train(RunConfig(shared, {"recipe": recipe, "output_dir": folder / recipe}))
-        generate(folder / recipe, table, outputs[arm], GenerateOptions(decoding=decoding))
-    (baseline, candidate), page = ARMS, folder / "comparison.html"
+        generate(folder / recipe, table, outputs[arm], options)
     comparison = compare_reports(
-        outputs[baseline],
-        outputs[candidate],
+        *outputs.values(),
         concepts=_CONCEPTS,
         metrics="bleu4,rouge_l" if find_spec("pycocoevalcap") else "none",
-        names=(f"{baseline} (generated data)", f"{candidate} (generated data)"),
-        page=page,
+        names=("Cross-entropy (generated data)", "DLoss (generated data)"),
+        page=folder / PAGE,
     )
-    return DemoResult(_studies(table, outputs), comparison, page)
+    return _test_images(outputs), comparison
 
 
 def _claim(folder: Path) -> None:
@@ -109,29 +94,18 @@ def _claim(folder: Path) -> None:
     write_versioned(folder / _MARKER, "demo", 1, {"note": "Everything in this folder is generated data."})
     for name in _OWN_FOLDERS:
         shutil.rmtree(folder / name, ignore_errors=True)
-    (folder / "comparison.html").unlink(missing_ok=True)
+    (folder / PAGE).unlink(missing_ok=True)
 
 
-def _studies(table: Path, outputs: dict[str, Path]) -> list[Study]:
-    vocabulary = ConceptVocabulary.from_pretrained(_CONCEPTS)
-    written = {
-        arm: {row.text("id"): row.text("prediction") for row in open_table(path)}
-        for arm, path in outputs.items()
-    }
-    studies = []
-    for row in open_table(table):
-        if row.text("split") == "test":
-            reports = {arm: written[arm][row.text("id")] for arm in ARMS}
-            stated = {arm: _findings_in(report, vocabulary) for arm, report in reports.items()}
-            drawn = frozenset(finding for finding in FINDINGS if row.values[finding])
-            studies.append(Study(drawn, row.text("text"), reports, stated))
-    return studies
+def _test_images(outputs: dict[str, Path]) -> list[DemoImage]:
+    vocabulary, images = ConceptVocabulary.from_pretrained(_CONCEPTS), []
+    for rows in zip(*map(open_table, outputs.values()), strict=True):
+        drawn = {finding for finding in FINDINGS if rows[0].text(finding) == "1"}
+        reports = {arm: row.text("prediction") for arm, row in zip(ARMS, rows, strict=True)}
+        stated = {arm: _findings_in(report, vocabulary) for arm, report in reports.items()}
+        images.append(DemoImage(drawn, rows[0].text("reference"), reports, stated))
+    return images
 
 
-def _findings_in(report: str, vocabulary: ConceptVocabulary) -> frozenset[str]:
-    present = (mention.concept for mention in vocabulary.tag(report) if mention.status == "present")
-    return frozenset(present) - {NORMAL}
-
-
-def _only(findings: frozenset[str], wanted: str | None) -> frozenset[str]:
-    return findings if wanted is None else findings & {wanted}
+def _findings_in(report: str, vocabulary: ConceptVocabulary) -> set[str]:
+    return {mention.concept for mention in vocabulary.tag(report) if mention.status == "present"} - {NORMAL}

@@ -5,6 +5,7 @@ import tempfile
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import starmap
 from pathlib import Path
 from typing import Any
 
@@ -81,6 +82,12 @@ def generate(
         check_prompts(examples, collator.tokenizer)
         print(f"{chosen}{describe_skipped(reader.skipped)}", file=sys.stderr)
         written = _write_reports(loaded, collator, examples, options.decoding)
+
+    def output_row(example: Example, prediction: str) -> dict[str, str]:
+        source = {"source": example["source"]} if len(tables) > 1 else {}
+        kept = {name: example["quoted"][name] for name in options.keep_columns}
+        return prediction_row(example, prediction) | source | kept
+
     files = [list(zip(examples, written, strict=True))]
     if vocabulary:
         files.append(list(_assembled(rows, examples, written, vocabulary)))
@@ -89,7 +96,7 @@ def generate(
             f"Rows with no reference: {lacking:,}. To score {out}, add --skip-unreferenced.", file=sys.stderr
         )
     return {
-        path: write_jsonl(path, (_output_row(*pair, len(tables) > 1, options.keep_columns) for pair in pairs))
+        path: write_jsonl(path, starmap(output_row, pairs))
         for path, pairs in zip(outputs, files, strict=True)
     }
 
@@ -132,8 +139,8 @@ def _load(
         image_runs.check_images(examples)
         model, collator = image_runs.load(source, saved, **how)
         return model.to(device), collator, examples
-    result = feature_runs.generation_features(
-        saved, examples, store, device=str(device), trust_remote_code=options.trust_remote_code
+    result = feature_runs.features_as(
+        saved.features, examples, store, device=str(device), trust_remote_code=options.trust_remote_code
     )
     examples = feature_runs.with_features(examples, result, skipped, skip_bad_scans=options.skip_bad_scans)
     for message in result.failures.values():
@@ -141,13 +148,6 @@ def _load(
     require(examples, f"No row is left to write a report for.{describe_skipped(skipped)}")
     model, collator = feature_runs.load(source, saved, result.store, **how)
     return model.to(device), collator, examples
-
-
-def _output_row(example: Example, prediction: str, is_pooled: bool, kept: Sequence[str]) -> dict[str, str]:
-    row = prediction_row(example, prediction)
-    if is_pooled:
-        row["source"] = example["source"]
-    return row | {name: example["quoted"][name] for name in kept}
 
 
 def _saved_run(model: str) -> SavedRun:

@@ -91,6 +91,10 @@ class RunConfig:
         require(self.settings.get("output_dir"), "Give --output-dir: the folder to write to.")
         return Path(self.settings["output_dir"]).expanduser()
 
+    @property
+    def store_folder(self) -> Path:
+        return Path(self.features.features or self.output_dir / "features").expanduser()
+
     def check_model_choice(self) -> None:
         """Refuses settings that the chosen kind of model would ignore."""
         if self.model.model:

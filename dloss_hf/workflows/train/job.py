@@ -1,7 +1,8 @@
 """`dloss-hf train`: tables and a model in, a folder that `generate` reads out."""
 
+import sys
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,42 +14,33 @@ from dloss_hf.data.examples import Example, first_scans
 from dloss_hf.data.splits import TRAIN, VALIDATION
 from dloss_hf.evaluation.callback import ReportScoresCallback
 from dloss_hf.files.errors import require
-from dloss_hf.files.outputs import check_is_no_input
 from dloss_hf.imaging.settings import PRECOMPUTED
 from dloss_hf.imaging.store import FeatureStore, is_store
 from dloss_hf.models.generation import Decoding, PromptCollator, generate_reports
+from dloss_hf.training.hub_part import ensure_run_repository
 from dloss_hf.training.trainers import DiagnosticTrainer
 from dloss_hf.workflows import feature_runs, image_runs
-from dloss_hf.workflows.processes import first_process_first, say
 from dloss_hf.workflows.saved_run import SavedRun, SaveRunCallback, check_same_run
-from dloss_hf.workflows.train.argument_checks import check_arguments
+from dloss_hf.workflows.train.checks import check_arguments, hub_failure_meaning
 from dloss_hf.workflows.train.config import RunConfig
-from dloss_hf.workflows.train.output_folder import (
-    check_output_folder,
-    checkpoint_to_resume,
-)
-from dloss_hf.workflows.train.pushing import check_can_push, hub_failure_meaning
-from dloss_hf.workflows.training_data import (
-    TrainingData,
-    check_prompts,
-    read_training_data,
-    token_counts,
-)
+from dloss_hf.workflows.train.output_folder import checkpoint_to_resume
+from dloss_hf.workflows.training_data import TrainingData, check_prompts, read_training_data, token_counts
 
 
 @dataclass(frozen=True)
 class PreparedRun:
-    """A run that is ready to start. `generate_reports(trainer.model, collator, validation)` works on it."""
+    """A run that has passed its checks, with its model loaded and its trainer built."""
 
     trainer: Any
     collator: PromptCollator
     validation: list[Example]
     saved: SavedRun
+    resume: str | bool
 
     def train(self) -> None:
         arguments = self.trainer.args
         folder = Path(arguments.output_dir)
-        self.trainer.train(checkpoint_to_resume(folder, arguments.resume_from_checkpoint) or None)
+        self.trainer.train(self.resume or None)
         self.trainer.save_state()
         if arguments.should_save:
             self.saved.save(folder)
@@ -66,31 +58,32 @@ def train(config: RunConfig, *, callbacks: Sequence[TrainerCallback] = ()) -> Pr
 
 def prepare_run(config: RunConfig, *, callbacks: Sequence[TrainerCallback] = ()) -> PreparedRun:
     """Checks the settings and the data, and only then embeds, loads the model and builds the trainer."""
-    folder = _checked_output_folder(config)
+    resume = checkpoint_to_resume(config)
     config.check_model_choice()
     arguments = config.training_arguments()
     check_arguments(arguments)
     if arguments.process_index != 0:
         disable_progress_bar()
     data = _read_data(config, arguments)
-    check_can_push(arguments)
+    if arguments.push_to_hub and arguments.process_index == 0:
+        with hub_failure_meaning("Run `hf auth login` and check --hub-model-id, or leave out --push-to-hub."):
+            ensure_run_repository(arguments)
     store = _embed(config, data, arguments) if config.reads_features else None
     saved = _describe_run(config, data, arguments, store)
-    if arguments.resume_from_checkpoint:
-        check_same_run(saved, folder, arguments.resume_from_checkpoint)
+    if resume:
+        check_same_run(saved, config.output_dir, str(resume))
     set_seed(arguments.seed)
     collator: Any
     if store is None:
         image_runs.check_images(data.examples)
         model, collator = image_runs.start(config.model, saved)
     else:
-        model, collator = feature_runs.start(config, data.of(TRAIN), store, saved, data.vocabulary)
+        model, collator = feature_runs.start(config, data, store, saved)
     check_prompts(data.examples, collator.tokenizer)
     _say_what_was_read(arguments, data, collator.tokenizer, saved)
     # A checkpoint's weights have had their warm-up.
-    steps = config.features.reading_warmup_steps
-    if steps and not checkpoint_to_resume(folder, arguments.resume_from_checkpoint):
-        feature_runs.warm_up(model, collator, data.of(TRAIN), data.vocabulary, steps, arguments)
+    if (steps := config.features.reading_warmup_steps) and not resume:
+        say(arguments, feature_runs.warm_up(model, collator, data, steps, arguments))
     trainer = DiagnosticTrainer(
         model=model,
         args=arguments,
@@ -102,7 +95,7 @@ def prepare_run(config: RunConfig, *, callbacks: Sequence[TrainerCallback] = ())
         concepts=data.vocabulary,
         diagnostic_config=config.loss,
     )
-    run = PreparedRun(trainer, collator, data.of(VALIDATION), saved)
+    run = PreparedRun(trainer, collator, data.of(VALIDATION), saved, resume)
     if config.scores_validation:
         trainer.add_callback(_report_scores(run, data.vocabulary, config.validation.score_validation_limit))
     if patience := config.validation.early_stopping_patience:
@@ -122,23 +115,11 @@ def _report_scores(run: PreparedRun, vocabulary: ConceptVocabulary, limit: int |
     )
 
 
-def _checked_output_folder(config: RunConfig) -> Path:
-    folder = config.output_dir
-    resume = config.settings.get("resume_from_checkpoint")
-    resume = None if str(resume).casefold() in ("false", "no") else resume
-    require(not (resume and config.data.overwrite), "Give --resume-from-checkpoint or --overwrite, not both.")
-    models = [config.model.model, config.features.decoder, config.embedding.encoder]
-    check_is_no_input(folder, [*models, config.features.features, *(config.data.data or ())])
-    check_output_folder(folder, may_hold_a_run=bool(resume) or config.data.overwrite)
-    checkpoint_to_resume(folder, resume)
-    return folder
-
-
 def _read_data(config: RunConfig, arguments: TrainingArguments) -> TrainingData:
     data = read_training_data(
         config.data,
         config.columns,
-        has_store=config.reads_features and is_store(_store_folder(config, arguments)),
+        has_store=config.reads_features and is_store(config.store_folder),
         likely_columns={"image_column": "features"} if config.embedding.encoder == PRECOMPUTED else None,
     )
     require(
@@ -148,18 +129,17 @@ def _read_data(config: RunConfig, arguments: TrainingArguments) -> TrainingData:
     return data
 
 
-def _store_folder(config: RunConfig, arguments: TrainingArguments) -> Path:
-    return Path(config.features.features or Path(arguments.output_dir, "features")).expanduser()
+def say(arguments: TrainingArguments, message: str) -> None:
+    """Once, however many processes `accelerate launch` has started."""
+    if arguments.process_index == 0:
+        print(message, file=sys.stderr)
 
 
 def _embed(config: RunConfig, data: TrainingData, arguments: TrainingArguments) -> FeatureStore:
     """Fills the store, and leaves in `data` the rows that it serves."""
-    with first_process_first(arguments, Path(arguments.output_dir)):
-        result = feature_runs.training_features(
-            config, data.examples, _store_folder(config, arguments), str(arguments.device)
-        )
-    if result.embedded:
-        say(arguments, result.summary())
+    result = feature_runs.training_features(config, data.examples, str(arguments.device))
+    if result.embedded:  # Processes take turns at the store, so only the first finds anything to embed.
+        print(result.summary(), file=sys.stderr)
     data.examples = feature_runs.with_features(
         data.examples, result, data.skipped, skip_bad_scans=config.features.skip_bad_scans
     )
@@ -172,16 +152,16 @@ def _embed(config: RunConfig, data: TrainingData, arguments: TrainingArguments) 
 def _describe_run(
     config: RunConfig, data: TrainingData, arguments: TrainingArguments, store: FeatureStore | None
 ) -> SavedRun:
-    saved = SavedRun(
+    return SavedRun(
         prompt=data.prompt.text,
         columns={role: name for role, name in asdict(config.columns).items() if name},
         organs=data.organs,
         max_report_tokens=config.data.max_report_tokens,
         dtype="bfloat16" if arguments.bf16 else "float16" if arguments.fp16 else "float32",
+        tile_images=config.model.tile_images,
+        max_image_size=config.model.max_image_size if store is None else 0,
+        features=None if store is None else store.record,
     )
-    if store is not None:
-        return replace(saved, features=store.record)
-    return replace(saved, tile_images=config.model.tile_images, max_image_size=config.model.max_image_size)
 
 
 def _say_what_was_read(

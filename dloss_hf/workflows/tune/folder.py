@@ -1,10 +1,10 @@
 """The folder of a search. It remembers what its runs share, so that a resumed search stays matched."""
 
-import hashlib
 import shutil
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from huggingface_hub.utils.sha import sha_fileobj
 
 from dloss_hf.files.errors import DlossError, require
 from dloss_hf.files.versioned import read_versioned, write_versioned
@@ -28,25 +28,13 @@ _FREE_SETTINGS = (
 )
 
 
-@dataclass(frozen=True)
 class SearchFolder:
-    path: Path
-
-    @property
-    def best_config(self) -> Path:
-        return self.path / "best.yaml"
-
-    @property
-    def page(self) -> Path:
-        return self.path / "comparison.html"
-
-    @property
-    def results(self) -> Path:
-        return self.path / "results.json"
-
-    @property
-    def _record(self) -> Path:
-        return self.path / "dloss_search.json"
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.best_config = path / "best.yaml"
+        self.page = path / "comparison.html"
+        self.results = path / "results.json"
+        self._record = path / "dloss_search.json"
 
     def run(self, trial: str, seed: int) -> Path:
         return self.path / "runs" / trial / f"seed-{seed}"
@@ -79,9 +67,7 @@ class SearchFolder:
 
     def _holds_training(self) -> bool:
         """A search that was refused before its first checkpoint has nothing to match."""
-        return any(self.path.glob("runs/*/*/validation.jsonl")) or any(
-            self.path.glob("runs/*/*/checkpoint-*")
-        )
+        return any(any(self.path.glob(f"runs/*/*/{name}")) for name in ("validation.jsonl", "checkpoint-*"))
 
 
 def shared_settings(config: RunConfig) -> dict[str, Any]:
@@ -97,8 +83,5 @@ def _digest(name: str) -> str:
     path = Path(name).expanduser()
     if not path.is_file():
         return name
-    digest = hashlib.sha256()
     with path.open("rb") as stream:
-        while block := stream.read(1 << 20):
-            digest.update(block)
-    return digest.hexdigest()
+        return sha_fileobj(stream).hex()

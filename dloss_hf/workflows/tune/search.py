@@ -24,9 +24,8 @@ from dloss_hf.files.errors import DlossError, did_you_mean, require
 from dloss_hf.files.tables import write_jsonl
 from dloss_hf.files.versioned import write_versioned
 from dloss_hf.models.generation import Decoding, generate_reports
-from dloss_hf.workflows.processes import say
 from dloss_hf.workflows.train.config import RunConfig
-from dloss_hf.workflows.train.job import prepare_run
+from dloss_hf.workflows.train.job import prepare_run, say
 from dloss_hf.workflows.tune.folder import SearchFolder, shared_settings
 from dloss_hf.workflows.tune.grid import LossGrid, Trial, baseline_trial, default_grid, grid_trials
 

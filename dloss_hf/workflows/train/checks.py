@@ -1,12 +1,14 @@
-"""Values that `TrainingArguments` accepts, and that would then fail late or train wrongly."""
+"""Finding before any work what `TrainingArguments` accepts, and would then fail late or train wrongly."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from transformers import TrainingArguments
 from transformers.integrations import get_available_reporting_integrations
 
 from dloss_hf.evaluation.metric_names import TITLES
-from dloss_hf.files.errors import did_you_mean, require
+from dloss_hf.files.errors import DlossError, did_you_mean, require
 
 _POSITIVE = (
     "per_device_train_batch_size",
@@ -40,3 +42,15 @@ def check_arguments(arguments: TrainingArguments) -> None:
             tracker in get_available_reporting_integrations(),
             f"report_to: {tracker!r} is not a tracker that is installed. Install it, or leave it out.",
         )
+
+
+@contextmanager
+def hub_failure_meaning(advice: str) -> Iterator[None]:
+    """Words a failed push as one message that ends with `advice`."""
+    try:
+        yield
+    except DlossError:
+        raise
+    except Exception as error:  # The client's errors share no base class across its releases.
+        cause = str(error).strip().partition("\n")[0]
+        raise DlossError(f"The push to the Hub failed ({type(error).__name__}: {cause}). {advice}") from error
