@@ -4,7 +4,7 @@ import argparse
 import sys
 
 from dloss_hf.cli.parsing import CommandParser
-from dloss_hf.files.errors import DlossError
+from dloss_hf.files.errors import DlossError, require
 from dloss_hf.imaging.settings import PRECOMPUTED, EmbedSettings
 from dloss_hf.workflows.options import given_for
 from dloss_hf.workflows.presets import PRESET_NAMES, load_preset
@@ -57,7 +57,6 @@ def run(argv: list[str]) -> None:
     result = embed_missing(scans, embedder, flags.out, replace_changed=flags.replace_changed)
     skipped = f" Rows with no file, skipped: {without_file:,}." if without_file else ""
     print(result.summary() + skipped)
-    if not flags.skip_bad_scans:
-        result.require_all()
+    require(flags.skip_bad_scans or not result.failures, result.describe_failures())
     for message in result.failures.values():
         print(f"Skipped {message}", file=sys.stderr)

@@ -23,6 +23,7 @@ _COMMANDS = {
     "compare": "compare runs with the paired bootstrap",
     "tune": "search loss settings on the validation split",
 }
+_RUN_A_DECODER = ("demo", "train", "generate", "tune")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -47,6 +48,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         # A scheduler's SIGTERM unwinds like Ctrl-C, so that scratch files are removed.
         signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
+        if command in _RUN_A_DECODER and not {"-h", "--help"} & set(arguments):
+            from dloss_hf.training.setups import check_transformers
+
+            check_transformers()
         with warnings.catch_warnings():
             # Without Python's file name and source line, which mean nothing to a command's user.
             warnings.showwarning = lambda message, *_, **__: print(f"Warning: {message}", file=sys.stderr)

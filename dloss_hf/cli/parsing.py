@@ -38,7 +38,9 @@ class CommandParser(argparse.ArgumentParser):
         for item in (item for item in fields(group) if item.init):
             default = (defaults or {}).get(item.name, item.default)
             text = item.metadata.get("help", "") + default_note(default)
-            add(flag_of(item.name), help=text, **_form(types[item.name], item.metadata))
+            # The default decides for warmup_steps, which is a whole number in Transformers 4.
+            hint = float if isinstance(default, float) else types[item.name]
+            add(flag_of(item.name), help=text, **_form(hint, item.metadata))
             if default is True:
                 add(flag_of(f"no_{item.name}"), dest=item.name, action="store_false")
 

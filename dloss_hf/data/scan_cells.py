@@ -3,7 +3,6 @@
 import hashlib
 import io
 import os
-import re
 import tempfile
 from collections.abc import Iterable
 from functools import cache
@@ -13,9 +12,9 @@ from typing import Any
 from PIL import Image
 
 from dloss_hf.data.examples import Example
-from dloss_hf.files.errors import DlossError
+from dloss_hf.files.errors import DlossError, reading
 from dloss_hf.files.progress import progress_if_slow
-from dloss_hf.files.table_cells import cell_text, listed_items
+from dloss_hf.files.table_cells import cell_text, listed_items, shown_cell
 from dloss_hf.files.tables import Row, Table
 
 MAX_IMAGES_PER_ROW = 64
@@ -32,35 +31,19 @@ def scan_paths(table: Table, row: Row, column: str | None) -> list[str]:
     return [os.path.abspath(path) for item in items if (path := _path(table, item))]
 
 
-def check_scans_exist(examples: Iterable[Example]) -> None:
-    missing = {
-        path: example["where"]
-        for example in examples
-        for path in example["images"]
-        if not os.path.exists(path)
-    }
-    if missing:
-        path, where = next(iter(missing.items()))
-        # A wrongly chosen column may hold reports, which stay out of messages.
-        shown = path if re.fullmatch(r"[^.]*(\.\w+)+|\S+", os.path.basename(path)) else "the scan"
-        others = f", nor do {len(missing) - 1} more" if len(missing) > 1 else ""
-        raise DlossError(
-            f"{where}: {shown} does not exist{others}. Paths are relative to the table; "
-            "--image-column names their column."
-        )
-
-
-def check_images_open(examples: Iterable[Example]) -> None:
+def check_images(examples: Iterable[Example]) -> None:
     """Reads each image's header, so that a file that is no image stops a run before its first step."""
     first_row = {path: example["where"] for example in examples for path in example["images"]}
     for path, where in progress_if_slow(first_row.items(), "Checking images"):
-        try:
-            Image.open(path).close()
-        except (OSError, Image.DecompressionBombError) as error:
+        shown = f"{where}: {shown_cell(Path(path))}"
+        if not os.path.exists(path):
             raise DlossError(
-                f"{where}: {path} cannot be opened as an image. "
-                "Give PNG, JPEG or TIFF; volumes need --encoder."
-            ) from error
+                f"{shown} does not exist. Paths are relative to the table; --image-column names their column."
+            )
+        with reading(
+            shown, "cannot be opened as an image", "Give PNG, JPEG or TIFF; volumes need --encoder."
+        ):
+            Image.open(path).close()
 
 
 def _listed(table: Table, value: Any) -> list[Any]:

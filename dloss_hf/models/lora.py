@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import torch
 from peft import LoraConfig, get_peft_model
 from torch import nn
 from transformers.pytorch_utils import Conv1D
@@ -33,12 +32,15 @@ def add_lora(
         target_modules=_decoder_pattern(model, targets),
         modules_to_save=_checked_modules(model, projector) if projector else projector_modules(model),
     )
-    adapted = get_peft_model(model, config)
-    for parameter in adapted.parameters():
+    return trainable_in_float32(get_peft_model(model, config))
+
+
+def trainable_in_float32(model: Any) -> Any:
+    """Small updates round to nothing in half precision."""
+    for parameter in model.parameters():
         if parameter.requires_grad:
-            # Small updates round to nothing in half precision.
-            parameter.data = parameter.data.to(torch.float32)
-    return adapted
+            parameter.data = parameter.data.float()
+    return model
 
 
 def projector_modules(model: Any) -> list[str]:
@@ -67,7 +69,8 @@ def projector_modules(model: Any) -> list[str]:
 
 def _vision_tower(model: Any) -> nn.Module | None:
     """The tower under one of its usual names, or else the module built from `vision_config`."""
-    tower = model.get_encoder(modality="image")
+    # Transformers 4 has no such method.
+    tower = model.get_encoder(modality="image") if hasattr(model, "get_encoder") else model
     if tower is not model:
         return tower
     kind = type(getattr(model.config, "vision_config", None))

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from pathlib import Path
 
+import transformers
 from transformers import (
-    CLIPImageProcessorPil,
     CLIPVisionConfig,
     LlamaConfig,
     LlavaConfig,
@@ -44,8 +44,10 @@ def save_tiny_model(folder: Path, texts: Iterable[str], *, image_size: int, seed
     )
     set_seed(seed)
     LlavaForConditionalGeneration(config).save_pretrained(folder)
+    # Transformers 4 has the Pillow one under the plain name.
+    image_processor = getattr(transformers, "CLIPImageProcessorPil", None) or transformers.CLIPImageProcessor
     LlavaProcessor(
-        image_processor=CLIPImageProcessorPil(size={"shortest_edge": image_size}, crop_size=image_size),
+        image_processor=image_processor(size={"shortest_edge": image_size}, crop_size=image_size),
         tokenizer=tokenizer,
         patch_size=patch_size,
         num_additional_image_tokens=1,

@@ -73,14 +73,12 @@ def with_features(
     store, failed = result.store, {scan.id for scan in result.failures}
     lacking = [example for example in examples if example["id"] in failed or not store.has(example["id"])]
     if lacking and not skip_bad_scans:
-        try:
-            result.require_all()
-            raise DlossError(
-                f"{lacking[0]['where']}: {store.path} has no features for this row's id (rows like this: "
-                f"{len(lacking):,}). Embed those scans, or remove the rows."
-            )
-        except DlossError as error:
-            raise DlossError(f"{error} --skip-bad-scans goes on without them.") from None
+        unstored = (
+            f"{lacking[0]['where']}: {store.path} has no features for this row's id (rows like this: "
+            f"{len(lacking):,}). Embed those scans, or remove the rows."
+        )
+        cause = result.describe_failures() if failed else unstored
+        raise DlossError(f"{cause} --skip-bad-scans goes on without them.")
     skipped["without features"] += len(lacking)
     unusable = {example["id"] for example in lacking}
     embedded = [example for example in examples if example["id"] not in unusable]

@@ -1,6 +1,5 @@
 """Runs on a stock vision-language model, which reads the images itself."""
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,19 +7,12 @@ import torch
 from peft import PeftConfig, PeftModel
 from transformers.utils import find_adapter_config_file
 
-from dloss_hf.data.examples import Example
-from dloss_hf.data.scan_cells import check_images_open, check_scans_exist
 from dloss_hf.files.errors import DlossError
 from dloss_hf.models.image_collator import ImageCollator
 from dloss_hf.models.loading import load_processor, load_vision_language_model, loading
 from dloss_hf.models.lora import add_lora
 from dloss_hf.workflows.options import ModelOptions
 from dloss_hf.workflows.saved_run import SavedRun
-
-
-def check_images(examples: Sequence[Example]) -> None:
-    check_scans_exist(examples)
-    check_images_open(examples)
 
 
 def start(options: ModelOptions, saved: SavedRun) -> tuple[Any, ImageCollator]:

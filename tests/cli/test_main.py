@@ -26,3 +26,10 @@ def test_the_version_is_printed(capsys):
     with pytest.raises(SystemExit, match="0"):
         main(["--version"])
     assert capsys.readouterr().out.strip() == __version__
+
+
+@pytest.mark.parametrize("command", ["demo", "train", "generate", "tune"])
+def test_a_transformers_that_is_too_old_is_named_before_anything_else(command, monkeypatch, capsys):
+    monkeypatch.setattr("transformers.__version__", "4.44.2")
+    assert main([command, "--no-such-flag"]) == 1
+    assert "transformers 4.56 or later" in capsys.readouterr().err

@@ -250,8 +250,8 @@ def test_validation_reports_choose_the_best_checkpoint(model, table, tmp_path):
 @pytest.mark.parametrize(
     ("change", "flags", "message"),
     [
-        ({"image": "gone.png"}, {}, "row 2: {folder}/gone.png does not exist"),
-        ({"image": "t.csv"}, {}, "row 2: {folder}/t.csv cannot be opened as an image"),
+        ({"image": "gone.png"}, {}, "row 2: '{folder}/gone.png' does not exist"),
+        ({"image": "t.csv"}, {}, "row 2: '{folder}/t.csv' cannot be opened as an image"),
         ({"text": "See <image> here."}, {}, "row 2: the report holds the model's token <image>"),
         ({}, {"image_column": "text"}, "cannot hold both scans and reports"),
         ({}, {"model": "."}, "could not be loaded"),
@@ -294,7 +294,7 @@ def test_bad_input_ends_generate_with_one_message_and_no_output(trained, model, 
         ({"out": tmp_path / "p.csv"}, "End it in .jsonl"),
         ({"split": "external"}, "'external' is not known"),
         ({"features": tmp_path}, "reads the images itself"),
-        ({"data": write_csv(tmp_path / "t.csv", [{"image": "gone.png"}])}, "gone.png does not exist"),
+        ({"data": write_csv(tmp_path / "t.csv", [{"image": "gone.png"}])}, "gone.png' does not exist"),
     ]:
         assert generate(**good | flags) == 1
         assert message in capsys.readouterr().err

@@ -14,7 +14,9 @@ from transformers.utils import SAFE_WEIGHTS_NAME, cached_file
 
 from dloss_hf.files.atomic import atomic_path
 from dloss_hf.files.errors import DlossError
+from dloss_hf.files.hub import push_files
 from dloss_hf.models.loading import loading
+from dloss_hf.models.lora import trainable_in_float32
 from dloss_hf.models.report.config import ReportConfig
 from dloss_hf.models.report.projectors import Projector
 
@@ -46,10 +48,7 @@ class ReportModel(PreTrainedModel):
         self.generation_config = self.language_model.generation_config
         self._no_split_modules = self.language_model._no_split_modules
         if config.lora:
-            inject_adapter_in_model(LoraConfig(**config.lora), self.language_model)
-            for parameter in self.language_model.parameters():
-                if parameter.requires_grad:
-                    parameter.data = parameter.data.float()  # small updates vanish in half precision
+            trainable_in_float32(inject_adapter_in_model(LoraConfig(**config.lora), self.language_model))
         with torch.no_grad():
             weight = self.get_input_embeddings().weight
             sample = torch.linspace(0, len(weight) - 1, 256, device=weight.device).long()
@@ -215,8 +214,6 @@ class ReportModel(PreTrainedModel):
         self, repo_id: str, *, tokenizer: Any = None, private: bool = True, token: str | None = None
     ) -> str:
         """Upload the config, the trained weights and, if given, the tokenizer. Returns the address."""
-        from dloss_hf.files.hub import push_files
-
         with tempfile.TemporaryDirectory() as folder:
             self.save_pretrained(folder)
             if tokenizer is not None:

@@ -1,11 +1,4 @@
-"""Embedding the scans that a feature store lacks.
-
-    result = embed_missing(scans, Embedder(EmbedSettings(encoder="facebook/dinov2-small")), "features")
-    result.require_all()                        # or read result.failures, and go on without those
-    result.store.features(id, organ)            # memory-mapped [vectors, width]
-
-`result.store.record` is JSON. Saved with a model, it lets `Embedder.from_record` read new scans alike.
-"""
+"""Embedding the scans that a feature store lacks."""
 
 import warnings
 from collections import Counter
@@ -49,12 +42,9 @@ class EmbedResult:
             text += f" Organs outside their scan, which get no row: {counts}."
         return text
 
-    def require_all(self) -> None:
-        if self.failures:
-            raise DlossError(
-                f"{_listed(list(self.failures.values()))}\nThe other scans are kept in {self.store.path}. "
-                "Mend or remove those rows and run again."
-            )
+    def describe_failures(self) -> str:
+        kept = f"The other scans are kept in {self.store.path}. Mend or remove those rows and run again."
+        return f"{_listed(list(self.failures.values()))}\n{kept}"
 
 
 def embed_missing(
@@ -68,8 +58,6 @@ def embed_missing(
     """
     out = Path(out)
     wanted = _distinct(scans, embedder.settings)
-    if not wanted:
-        raise DlossError("There is no scan to embed.")
     if embedder.settings.crop == "organ" and any(is_volume(s.paths[0]) and not s.mask for s in wanted):
         warnings.warn(
             "The volumes have no masks, so each is embedded whole. Name a column of masks with "
@@ -102,27 +90,24 @@ def _distinct(scans: Iterable[Scan], settings: EmbedSettings) -> list[Scan]:
     """Each scan once, without what its encoder does not read."""
     first: dict[tuple[str, str], Scan] = {}
     for scan in scans:
-        if not scan.paths:
-            raise DlossError(f"{_place(scan)}: there is no file to embed.")
         is_precomputed = settings.encoder == PRECOMPUTED
         uses_mask = settings.crop == "organ" and is_volume(scan.paths[0])
         scan = replace(
             scan,
-            paths=tuple(scan.paths),
             mask=scan.mask if uses_mask else None,
             organ=scan.organ if is_precomputed else "",
         )
         earlier = first.setdefault((scan.id, fold_name(scan.organ)), scan)
         if (earlier.paths, earlier.mask) != (scan.paths, scan.mask):
             raise DlossError(
-                f"{_place(scan)}: the id {shown_cell(scan.id)} already stands for other files at "
-                f"{_place(earlier)}. Give each scan an id of its own, or name such a column with --id-column."
+                f"{scan.where}: the id {shown_cell(scan.id)} already stands for other files at "
+                f"{earlier.where}. Give each scan an id of its own, or name such a column with --id-column."
             )
     distinct = list(first.values())
     volumes = [scan for scan in distinct if is_volume(scan.paths[0])]
     if any(scan.mask for scan in volumes) and (bare := next((s for s in volumes if not s.mask), None)):
         raise DlossError(
-            f"{_place(bare)}: {bare.paths[0]} has no mask, though other volumes do. Give it one, or embed "
+            f"{bare.where}: {bare.paths[0]} has no mask, though other volumes do. Give it one, or embed "
             "all of them whole with --crop scan."
         )
     return distinct
@@ -177,7 +162,8 @@ def _plan(
         except OSError as error:
             # Features often travel without their scans.
             if stored is None:
-                failures[scan] = f"{_place(scan)}: {_shown(error.filename)} cannot be read: {error.strerror}."
+                file = shown_cell(Path(error.filename))
+                failures[scan] = f"{scan.where}: {file} cannot be read: {error.strerror}."
             continue
         if stored is None or stored.digest != digest:
             digests[scan] = digest
@@ -185,9 +171,9 @@ def _plan(
     if changed and not replace_changed:
         assert store is not None
         raise DlossError(
-            f"{_place(changed[0])}: {store.path} has features for the id {changed[0].id!r} from other "
-            f"files than {changed[0].paths[0]} and its mask, if any (such rows: {len(changed):,}). Use a new "
-            "folder, or run dloss-hf embed with --replace-changed."
+            f"{changed[0].where}: {store.path} has features for the id {shown_cell(changed[0].id)} from "
+            f"other files than {changed[0].paths[0]} and its mask, if any (such rows: {len(changed):,}). "
+            "Use a new folder, or run dloss-hf embed with --replace-changed."
         )
     return digests, failures, changed
 
@@ -212,21 +198,12 @@ def _embed(
                 embedded += 1
             except DlossError as error:
                 file = "" if str(scan.paths[0]) in str(error) else f" ({scan.paths[0]})"
-                failures[scan] = f"{_place(scan)}{file}: {error}"
+                failures[scan] = f"{scan.where}{file}: {error}"
             if count == _HOPELESS and not embedded and store is None:
                 break
     finally:
         writer.flush()
     return embedded
-
-
-def _place(scan: Scan) -> str:
-    return scan.where or f"scan {scan.id!r}"
-
-
-def _shown(path: object) -> str:
-    """A wrongly chosen column may hold reports, which stay out of messages."""
-    return str(path) if len(Path(str(path)).name.split()) <= 3 and not str(path).endswith(".") else "the file"
 
 
 def _listed(messages: Sequence[str]) -> str:

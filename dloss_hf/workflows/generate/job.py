@@ -17,8 +17,9 @@ from dloss_hf.data.examples import Example, first_scans, prediction_row
 from dloss_hf.data.organ_examples import ask_for_each_organ, assemble_report
 from dloss_hf.data.prompt_template import PromptTemplate
 from dloss_hf.data.reader import ExampleReader, describe_skipped
+from dloss_hf.data.scan_cells import check_images
 from dloss_hf.data.splits import TEST, read_split
-from dloss_hf.files.errors import require
+from dloss_hf.files.errors import DlossError, require
 from dloss_hf.files.hub import fetch_file
 from dloss_hf.files.outputs import check_output_file
 from dloss_hf.files.progress import with_progress
@@ -74,7 +75,9 @@ def generate(
     rows, chosen = _choose(reader.read(tables), options)
     require(rows, f"No row is left to write a report for.{describe_skipped(reader.skipped)}")
     vocabulary = ConceptVocabulary.from_pretrained(str(model)) if saved.organs else None
-    examples = ask_for_each_organ(rows, saved.organs, vocabulary) if vocabulary else _whole_reports(rows)
+    examples = ask_for_each_organ(rows, saved.organs, vocabulary) if vocabulary else rows
+    if not vocabulary and (row := next((row for row in rows if "organ" in row), None)):
+        raise DlossError(f"{row['where']} is an organ row, but this model writes whole reports.")
     prompt.add_to(examples)
     with tempfile.TemporaryDirectory(prefix="dloss-hf-features-") as scratch:
         store = Path(options.features or scratch).expanduser()
@@ -136,7 +139,7 @@ def _load(
     }
     collator: PromptCollator
     if saved.features is None:
-        image_runs.check_images(examples)
+        check_images(examples)
         model, collator = image_runs.load(source, saved, **how)
         return model.to(device), collator, examples
     result = feature_runs.features_as(
@@ -176,12 +179,6 @@ def _choose(rows: list[Example], options: GenerateOptions) -> tuple[list[Example
         require(kept, f"No row is in {which}. The splits found: {', '.join(sorted(splits)) or 'none'}.")
     kept = first_scans(kept, options.limit)
     return kept, f"Scans: {len({row['id'] for row in kept}):,}, from {which}."
-
-
-def _whole_reports(rows: list[Example]) -> list[Example]:
-    for row in rows:
-        require("organ" not in row, f"{row['where']} is an organ row, but this model writes whole reports.")
-    return rows
 
 
 def _write_reports(

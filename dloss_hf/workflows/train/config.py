@@ -136,6 +136,9 @@ class RunConfig:
         given = self._of(TrainingArguments)
         values |= self._evaluation_defaults(given) | given
         values["remove_unused_columns"] = False  # The collator reads the rows, not the model.
+        if TrainingArguments.__annotations__["warmup_steps"] is int:  # as in Transformers 4
+            warmup = values.pop("warmup_steps")
+            values = ({"warmup_ratio": warmup} if warmup < 1 else {"warmup_steps": int(warmup)}) | values
         try:
             return TrainingArguments(**values)
         except (TypeError, ValueError) as error:

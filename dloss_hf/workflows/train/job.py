@@ -11,6 +11,7 @@ from transformers.utils.logging import disable_progress_bar
 
 from dloss_hf.concepts.vocabulary import ConceptVocabulary
 from dloss_hf.data.examples import Example, first_scans
+from dloss_hf.data.scan_cells import check_images
 from dloss_hf.data.splits import TRAIN, VALIDATION
 from dloss_hf.evaluation.callback import ReportScoresCallback
 from dloss_hf.files.errors import require
@@ -75,7 +76,7 @@ def prepare_run(config: RunConfig, *, callbacks: Sequence[TrainerCallback] = ())
     set_seed(arguments.seed)
     collator: Any
     if store is None:
-        image_runs.check_images(data.examples)
+        check_images(data.examples)
         model, collator = image_runs.start(config.model, saved)
     else:
         model, collator = feature_runs.start(config, data, store, saved)
