@@ -130,7 +130,7 @@ class RunConfig:
 
         # Without `use_cpu`, several CPU processes would each train alone.
         on_cpu = best_device().type == "cpu"
-        values = {**TRAINING_DEFAULTS, "use_cpu": on_cpu, "dataloader_pin_memory": not on_cpu}
+        values: dict[str, Any] = {**TRAINING_DEFAULTS, "use_cpu": on_cpu, "dataloader_pin_memory": not on_cpu}
         if self.reads_features and self.features.decoder == SMALL_DECODER:
             values |= SMALL_DECODER_DEFAULTS
         given = self._of(TrainingArguments)
