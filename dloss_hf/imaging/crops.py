@@ -46,6 +46,13 @@ def _check_hounsfield(scan: Volume, settings: EmbedSettings) -> None:
             f"{scan.path} runs from {least:g} to {most:g}, so the window {low:g} to {high:g} would show "
             "nothing. Give a scan in Hounsfield units, or set --window to its range."
         )
+    # Air and fat lie under 0. Without the intercept nothing does but padding, and tissue reads as bone.
+    sample = scan.voxels[::2, ::2, ::2]
+    if low < 0 and not ((sample > -1100) & (sample < -30)).any() and (sample > max(high, 700)).mean() > 0.1:
+        raise DlossError(
+            f"{scan.path} is not in Hounsfield units: it has no air or fat, and much that reads as bone. "
+            "Export it again with its intercept (often -1024), or shift --window by that much."
+        )
     if low < 0 <= least and most > high:
         warnings.warn(
             f"{scan.path} has no value under 0, though air and fat do in Hounsfield units. If its header "

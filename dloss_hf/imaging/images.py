@@ -1,9 +1,12 @@
 """Reading a 2-D image as a vision model expects it."""
 
+import re
+import sys
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 
 from dloss_hf.files.errors import DlossError, reading
 from dloss_hf.files.table_cells import shown_cell
@@ -11,11 +14,15 @@ from dloss_hf.files.table_cells import shown_cell
 MAX_PIXELS = 80_000_000
 _FIX = "Give PNG, JPEG or TIFF; convert DICOM first."
 _DEEP_MODES = ("I", "F")  # the first letter of every Pillow mode with more than 8 bits
+_DEEP_COLOUR = re.compile(r"(RGB[AX]?|LA);16([BLN])")  # how Pillow names such a file's layout
+_WHITE_IS_ZERO = 0
 
 
 def load_image(path: str | Path) -> Image.Image:
-    """The picture in `path` as upright 8-bit RGB. Deeper grey images are stretched over their own range."""
-    with reading(shown_cell(Path(path)), "is damaged, or is not an image", _FIX), Image.open(path) as image:
+    """The picture in `path` as upright 8-bit RGB. A deeper one is stretched over its own range."""
+    # Given a path in place of a stream, Pillow maps the file, and scrambles a TIFF that it has to turn.
+    with reading(shown_cell(Path(path)), "is damaged, or is not an image", _FIX), open(path, "rb") as stream:
+        image = Image.open(stream)
         if image.width * image.height > MAX_PIXELS:
             raise DlossError(
                 f"{path} has {image.width} x {image.height} pixels, over the limit of {MAX_PIXELS:,}. "
@@ -24,17 +31,44 @@ def load_image(path: str | Path) -> Image.Image:
         # A JPEG with a preview inside opens as a two-frame MPO, and its first frame is the picture.
         if getattr(image, "n_frames", 1) > 1 and image.format != "MPO":
             raise DlossError(f"{path} holds several frames. Save the one to read as a file of its own.")
+        colour = _DEEP_COLOUR.search(str(image.tile[:1]))
         upright = ImageOps.exif_transpose(image)
-    if upright.mode.startswith(_DEEP_MODES):
-        upright = _stretched_to_8_bits(upright, path)
-    return upright.convert("RGB")
-
-
-def _stretched_to_8_bits(image: Image.Image, path: str | Path) -> Image.Image:
-    # Pillow's own conversion clips at 255, which turns a 12- or 16-bit X-ray white.
-    pixels = np.array(image, dtype=np.float32)
+        if not colour and not upright.mode.startswith(_DEEP_MODES):
+            return upright.convert("RGB")
+        # Pillow's own conversion clips at 255, which turns a 12- or 16-bit X-ray white.
+        pixels = np.array(upright, dtype=np.float32)
+        if colour:
+            pixels = 256 * pixels[..., :3] + _low_bytes(stream, colour)
     if not np.isfinite(pixels).all():
         raise DlossError(f"{path} holds NaN or infinite pixels. Export it again.")
-    pixels -= pixels.min()
-    pixels *= 255 / (pixels.max() or 1)
-    return Image.fromarray(pixels.round().astype(np.uint8))
+    if getattr(image, "tag_v2", {}).get(ExifTags.Base.PhotometricInterpretation) == _WHITE_IS_ZERO:
+        pixels = -pixels  # Pillow does this only up to 8 bits.
+    low, high = _picture_range(pixels)
+    pixels = (pixels.clip(low, high) - low) * (255 / (high - low or 1))
+    return Image.fromarray(pixels.round().astype(np.uint8)).convert("RGB")
+
+
+def _low_bytes(stream: BinaryIO, layout: re.Match[str]) -> np.ndarray:
+    """[H, W, 3 or 1]. Pillow drops the low byte of 16-bit colour, unless told the other byte order."""
+    is_little = layout[2] == "L" or (layout[2] == "N" and sys.byteorder == "little")
+    # Grey with alpha has no other order, but its four bytes can be read as RGBA.
+    other = "RGBA" if layout[1] == "LA" else f"{layout[1]};16{'B' if is_little else 'L'}"
+    image = Image.open(stream)
+    image.tile = [
+        tile._replace(args=(other, *tile.args[1:]) if isinstance(tile.args, tuple) else other)
+        for tile in image.tile
+    ]
+    return np.asarray(ImageOps.exif_transpose(image))[..., slice(1, 2) if layout[1] == "LA" else slice(3)]
+
+
+def _picture_range(pixels: np.ndarray) -> tuple[np.float32, np.float32]:
+    """The darkest and brightest values, without a burnt-in marker or padding that lies far from the rest."""
+    low, high = pixels.min(), pixels.max()
+    between = pixels[(low < pixels) & (pixels < high)]
+    dark, bright = np.percentile(between[:: between.size // 2**18 + 1], [1, 99]) if between.size else (0, 0)
+    span = bright - dark
+    if span and high > bright + 2 * span:
+        high = between[between <= bright + span / 4].max()
+    if span and low < dark - 2 * span:
+        low = between[between >= dark - span / 4].min()
+    return low, high

@@ -76,3 +76,11 @@ def test_a_scan_that_lacks_its_intercept_draws_a_warning(tmp_path):
 
 def test_ready_features_record_no_preprocessing():
     assert EmbedSettings("features", spacing=[1, 1, 3], window=[0, 1], slices=2) == EmbedSettings("features")
+
+
+@pytest.mark.parametrize("padding", [-2000, 0])
+def test_a_scan_stored_1024_too_high_is_refused_whatever_pads_it(tmp_path, padding):
+    stored = VOXELS + np.int16(1024)
+    stored[:2, :2] = padding
+    with pytest.raises(DlossError, match=r"scan\.nii is not in Hounsfield units"):
+        crops(tmp_path, voxels=stored)
