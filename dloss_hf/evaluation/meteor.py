@@ -6,6 +6,7 @@ METEOR of a corpus is not the mean over its rows.
 
 import shutil
 import subprocess
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -20,6 +21,8 @@ from dloss_hf.files.progress import progress_if_slow
 _ALPHA, _BETA, _GAMMA, _DELTA = 0.85, 0.2, 0.6, 0.75
 _STAGE_WEIGHTS = np.array([1.0, 0.6, 0.8, 0.6])
 _COUNTS = 23
+# Its search takes time and memory for each pair of equal words. Long real reports have a fifth of this.
+_MOST_EQUAL_WORDS = 250_000
 _HINT = "Install a Java runtime (apt install default-jre-headless, or conda install -c conda-forge openjdk)."
 
 
@@ -59,6 +62,10 @@ def meteor_score(totals: np.ndarray) -> np.ndarray:
 
 def _counts(pairs: Sequence[Pair]) -> np.ndarray:
     """[pairs, 23]. The texts are tokenised, so they hold neither a line break nor the separator."""
+    for reference, prediction in pairs:
+        true = Counter(reference.split())
+        if sum(true[word] for word in prediction.split()) > _MOST_EQUAL_WORDS:
+            raise DlossError("A row repeats its words too often for METEOR to match them. Shorten that row.")
     counts = np.empty((len(pairs), _COUNTS))
     command = meteor_command()
     try:

@@ -1,4 +1,4 @@
-"""BLEU-4, ROUGE-L and CIDEr: pycocoevalcap's own counts for each (reference, prediction) pair."""
+"""BLEU-4, ROUGE-L and CIDEr as pycocoevalcap defines them, for each (reference, prediction) pair."""
 
 import re
 from collections import Counter
@@ -9,10 +9,13 @@ import numpy as np
 from dloss_hf.evaluation.statistics import with_row_count
 from dloss_hf.files.errors import import_extra
 from dloss_hf.files.progress import progress_if_slow
+from dloss_hf.files.table_cells import UNSPACED_LETTER
 
 Pair = tuple[str, str]  # (reference, prediction)
 
-_TOKEN = re.compile(r"\w+|\S")
+# A word includes the vowel signs of Arabic, Hebrew and India's scripts, which `\w` leaves out.
+_TOKEN = re.compile(r"[\w\u05b0-\u05bd\u064b-\u065f\u0900-\u0963\u0981-\u0dff]+|\S")
+_UNSPACED = re.compile(UNSPACED_LETTER)
 _WORD_CHARACTER = re.compile(r"[^\W_]")
 _CIDER_CHUNK = 1000  # pairs whose n-gram tables are in memory at once
 
@@ -22,8 +25,11 @@ def is_empty(prediction: str) -> bool:
 
 
 def tokenized(text: str) -> str:
-    """Lower case, split at white space and punctuation, with the punctuation kept as tokens."""
-    return " ".join(_TOKEN.findall(text.lower()))
+    """Lower case, split at white space and punctuation, with the punctuation kept as tokens.
+
+    In a script without spaces, such as Chinese, each character is a token.
+    """
+    return " ".join(_TOKEN.findall(_UNSPACED.sub(r" \g<0> ", text.lower())))
 
 
 def bleu_statistics(pairs: Sequence[Pair]) -> np.ndarray:
@@ -47,13 +53,25 @@ def bleu_score(totals: np.ndarray) -> np.ndarray:
 
 
 def rouge_statistics(pairs: Sequence[Pair]) -> np.ndarray:
-    rouge = import_extra("pycocoevalcap.rouge.rouge", "metrics").Rouge()
-    return with_row_count(
-        [
-            rouge.calc_score([prediction], [reference])
-            for reference, prediction in progress_if_slow(pairs, "ROUGE-L")
-        ]
-    )
+    weight = import_extra("pycocoevalcap.rouge.rouge", "metrics").Rouge().beta ** 2
+    scores = []
+    for pair in progress_if_slow(pairs, "ROUGE-L"):
+        true, written = map(str.split, pair)
+        scores.append((1 + weight) * _longest_common(true, written) / (len(written) + weight * len(true)))
+    return with_row_count(scores)
+
+
+def _longest_common(one: Sequence[str], other: Sequence[str]) -> int:
+    """The length of the longest common subsequence. The scorer's own fills a table of both lengths."""
+    places: Counter[str] = Counter()
+    for place, token in enumerate(one):
+        places[token] |= 1 << place
+    # One row of that table as bits: a 0 marks each place at which the length grows.
+    row = every = (1 << len(one)) - 1
+    for token in other:
+        matched = row & places[token]
+        row = ((row + matched) | (row - matched)) & every
+    return len(one) - row.bit_count()
 
 
 def cider_statistics(pairs: Sequence[Pair], references: Sequence[str]) -> np.ndarray:

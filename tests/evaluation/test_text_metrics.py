@@ -128,3 +128,24 @@ evaluate_reports(["Clear."], ["Clear."], concepts="chest-xray", metrics={QUICK!r
 assert not events and not {{"radeval", "torch"}} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_rouge_l_of_the_longest_rows():
+    """A table of both lengths would take gigabytes. All 29,000 commas of the reference are common."""
+    result = evaluate_reports(["a" + "," * 29_999], ["," * 29_000], metrics="rouge_l,meteor")
+    precision = 29_000 / 30_000
+    assert result["rouge_l"] == pytest.approx(2.44 * precision / (1 + 1.44 * precision))
+    assert "repeats its words too often" in result["not_computed"]["meteor"]
+
+
+def test_text_without_spaces_is_scored_by_its_characters():
+    written, true = "双肺未见异常。CT示5mm结节", "双肺未见明显异常。CT示8mm结节"
+    spaced = "双 肺 未 见 异 常 。 ct 示 5mm 结 节", "双 肺 未 见 明 显 异 常 。 ct 示 8mm 结 节"
+    texts, result = coco_input(spaced[:1], spaced[1:]), evaluate_reports([written], [true], metrics=QUICK)
+    assert result["bleu4"] == pytest.approx(Bleu(4).compute_score(*texts, verbose=0)[0][3])
+    assert result["rouge_l"] == pytest.approx(Rouge().compute_score(*texts)[0])
+    assert 0.3 < result["bleu4"] < result["rouge_l"] < 1
+
+
+def test_a_word_keeps_its_vowel_signs():
+    assert overlap.tokenized("फेफड़े साफ हैं।") == "फेफड़े साफ हैं ।"
