@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from itertools import groupby, pairwise
 from typing import Any
 
+from dloss_hf.evaluation.findings import FindingScorer
 from dloss_hf.evaluation.metric_names import TITLES
 from dloss_hf.evaluation.overlap import is_empty, tokenized
 from dloss_hf.evaluation.predictions import RunReports
@@ -59,7 +60,7 @@ def _most_typical(texts: Counter[str]) -> str:
     return max(texts, key=overlap)
 
 
-def data_warnings(studies: int, true_findings: int | None, with_cider: bool) -> list[str]:
+def data_warnings(studies: int, findings: FindingScorer | None, with_cider: bool) -> list[str]:
     """Warnings about the test set, which hold for every model scored on it."""
     warnings = []
     if studies < FEW_STUDIES:
@@ -68,7 +69,12 @@ def data_warnings(studies: int, true_findings: int | None, with_cider: bool) -> 
             f"Too few studies ({studies}): under {FEW_STUDIES}, scores and intervals mean little."
             + cider * with_cider
         )
-    if true_findings is not None and true_findings < _FEW_FINDINGS:
+    if findings and (unlabelled := int((~findings.has_truth).sum())):
+        warnings.append(
+            f"Scans whose labels are all blank ({unlabelled:,}) were never labelled, and are left out of the "
+            "finding scores. For a normal scan, write 0."
+        )
+    if findings and (true_findings := int(findings.truth.sum())) < _FEW_FINDINGS:
         warnings.append(
             f"Too few true findings ({true_findings}): the finding scores mean little, "
             "and 0 / 0 is shown as 0. Check that the vocabulary fits these reports."

@@ -44,7 +44,7 @@ class FindingReader:
                 try:
                     spellings[report.organ] = self.vocabulary.find_organ(report.organ)
                 except DlossError as error:
-                    raise DlossError(f"{run.where(report)}: {error}") from error
+                    raise DlossError(f"{report.where}: {error}") from error
         return [spellings[report.organ] for report in run.reports]
 
     def _read(self, text: str, organ: str) -> tuple[Stated, ...]:

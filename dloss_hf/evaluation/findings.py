@@ -34,13 +34,16 @@ class FindingScorer:
         self._asked = np.zeros((self._shape[0], len(self._organs)), dtype=bool)
         for number, organ in enumerate(self._organs):
             self._asked[self.scan_index[np.isin(self.row_organs, ["", organ])], number] = True
-        # [scans, findings]
+        # [scans]: False where the label table's row is blank. Such a scan counts in no finding score.
+        self.has_truth = np.ones(self._shape[0], dtype=bool)
         references = [report.reference for report in run.reports]
+        # [scans, findings]
         self.truth = self._stated(references) if labels is None else self._labelled(run, labels)
+        self._asked &= self.has_truth[:, None]
         self._truth_asked = self.truth & self._asked[:, self._organ_of]
 
     def statistics(self, run: RunReports) -> Statistics:
-        stated = self._stated([report.prediction for report in run.reports])
+        stated = self._stated([report.prediction for report in run.reports]) & self.has_truth[:, None]
         blocks = [stated & self.truth, stated, self.truth, self._truth_asked, self._asked]
         return Statistics(
             sparse.hstack([sparse.csr_matrix(block) for block in blocks], "csr", float), self._score
@@ -106,9 +109,10 @@ class FindingScorer:
             found = find_labels(labels, report.id, studies[scan])
             if found is None:
                 raise DlossError(
-                    f"{run.where(report)}: id {shown_cell(report.id)} is not in the label table. "
+                    f"{report.where}: id {shown_cell(report.id)} is not in the label table. "
                     "Add it there, or check that both files use the same kind of id."
                 )
+            self.has_truth[scan] = bool(found.supported or found.unsupported)
             truth[scan] = [finding in (found.supported or ()) for finding in self.reader.findings]
         return truth
 

@@ -20,20 +20,22 @@ def report_data(baseline: RunReports, candidate: RunReports, scorer: FindingScor
     The three texts are indices into `texts`, which holds each distinct one once.
     """
     organs = scorer.row_organs if scorer else [report.organ for report in baseline.reports]
-    numbers: dict[tuple[str, str], int] = {}
+    numbers: dict[tuple[str, str, bool], int] = {}
     rows = []
     for index, (before, after, organ) in enumerate(
         zip(baseline.reports, candidate.reports, organs, strict=True)
     ):
+        is_marked = bool(scorer and scorer.has_truth[scorer.scan_index[index]])
         texts = [
-            numbers.setdefault((text, organ), len(numbers))
+            numbers.setdefault((text, organ, is_marked), len(numbers))
             for text in (before.reference, before.prediction, after.prediction)
         ]
         rows.append([before.id, organ, before.group, *texts, _true_findings(scorer, index) if scorer else []])
     return {
         "findings": scorer.reader.findings if scorer else [],
         "texts": [
-            _pieces(text, scorer.reader.stated(text, organ) if scorer else ()) for text, organ in numbers
+            _pieces(text, scorer.reader.stated(text, organ) if scorer and is_marked else ())
+            for text, organ, is_marked in numbers
         ],
         "rows": rows,
     }

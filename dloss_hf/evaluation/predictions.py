@@ -16,7 +16,7 @@ from dloss_hf.files.errors import DlossError
 from dloss_hf.files.table_cells import cell_text, shown_cell
 from dloss_hf.files.tables import Row, open_table
 
-# ROUGE-L takes time and memory in the product of two lengths. Long real reports have a quarter of this.
+# Long real reports have a quarter of this.
 MAX_CHARACTERS = 30_000
 
 _FURTHER_SCAN = re.compile(r"#\d+$")
@@ -33,7 +33,12 @@ class GeneratedReport(NamedTuple):
     reference: str
     group: str
     study_id: str
+    source: str  # the file or sheet
     row: int
+
+    @property
+    def where(self) -> str:
+        return f"{self.source}, row {self.row}"
 
     @property
     def label(self) -> str:
@@ -50,9 +55,6 @@ class RunReports:
     @property
     def has_references(self) -> bool:
         return bool(self.reports[0].reference)
-
-    def where(self, report: GeneratedReport) -> str:
-        return f"{self.name}, row {report.row}"
 
     def scan_index(self) -> np.ndarray:
         """[rows]: the scan (the id) of each row, counted from 0. A scan's organ rows are adjacent."""
@@ -115,7 +117,7 @@ def check_same_rows(first: RunReports, other: RunReports) -> None:
         known = {(report.id, report.organ) for report in lacking.reports}
         if extra := [report for report in having.reports if (report.id, report.organ) not in known]:
             raise DlossError(
-                f"{having.where(extra[0])}: {extra[0].label} is not in {lacking.name} "
+                f"{extra[0].where}: {extra[0].label} is not in {lacking.name} "
                 f"(rows like this: {len(extra):,}). Generate every file from the same table and split."
             )
     for ours, theirs in zip(first.reports, other.reports, strict=True):
@@ -123,8 +125,8 @@ def check_same_rows(first: RunReports, other: RunReports) -> None:
             one, two = getattr(ours, field), getattr(theirs, field)
             if one != two and one.split() != two.split():
                 raise DlossError(
-                    f"{other.where(theirs)}: the {field} of {theirs.label} differs from the one in "
-                    f"{first.where(ours)}. Generate every file from the same table and split."
+                    f"{theirs.where}: the {field} of {theirs.label} differs from the one in "
+                    f"{ours.where}. Generate every file from the same table and split."
                 )
 
 
@@ -151,7 +153,8 @@ def _report(row: Row, group_by: str | None) -> GeneratedReport:
         raise DlossError(f"{row.where}: there is no 'prediction'. Write \"\" for an empty output.")
     columns = ("id", "organ", "prediction", "reference", group_by, "study_id")
     scan, organ, prediction, reference, group, study = [_cell(row, column) for column in columns]
-    report = GeneratedReport(scan, sys.intern(organ.lower()), prediction, reference, group, study, row.number)
+    organ, source = sys.intern(organ.lower()), sys.intern(row.where.rpartition(", row ")[0])
+    report = GeneratedReport(scan, organ, prediction, reference, group, study, source, row.number)
     if not report.id:
         raise DlossError(f"{row.where}: there is no 'id'. Every row needs the id of its study.")
     if group_by and not report.group:
@@ -168,7 +171,7 @@ def _check_references(run: RunReports) -> None:
     lacking = [report for report in run.reports if not report.reference]
     if 0 < len(lacking) < len(run.reports):
         raise DlossError(
-            f"{run.where(lacking[0])}: the 'reference' is missing or empty "
+            f"{lacking[0].where}: the 'reference' is missing or empty "
             f"(rows like this: {len(lacking):,}). "
             "Fill it in, or leave such rows out with --skip-unreferenced."
         )
@@ -180,11 +183,12 @@ def _check_keys(run: RunReports) -> None:
             continue
         if earlier.organ == later.organ:
             raise DlossError(
-                f"{run.where(later)}: {later.label} is a duplicate of row {earlier.row}. "
+                f"{later.where}: {later.label} is a duplicate of row {earlier.row}"
+                f"{f' of {earlier.source}' * (earlier.source != later.source)}. "
                 "Keep one row for each id and organ."
             )
         if not earlier.organ:
             raise DlossError(
-                f"{run.where(earlier)}: {earlier.label} has no 'organ', but row {later.row} "
+                f"{earlier.where}: {earlier.label} has no 'organ', but row {later.row} "
                 "of the same study has one. Score whole reports and organ rows in separate files."
             )

@@ -40,7 +40,7 @@ class ScoringPlan:
         self._uncertain, self._labelled_findings, self.labels = uncertain, None, None
         if labels is not None and self.vocabulary is not None:
             self._labelled_findings, self.labels = read_label_columns(
-                Path(labels), self.vocabulary, uncertain_is_present=uncertain == "present"
+                Path(labels), self.vocabulary, uncertain=uncertain
             )
         if self.new_reader() is None and not self.metrics:
             raise DlossError("There is nothing to score. Give --concepts, or name some --metrics.")
@@ -54,7 +54,7 @@ class ScoringPlan:
         """Refuses rows with no reference, an unknown organ or no label. Returns their findings' scorer."""
         if not run.has_references and self.labels is None:
             raise DlossError(
-                f"{run.where(run.reports[0])}: the 'reference' is missing or empty, as in every other row. "
+                f"{run.reports[0].where}: the 'reference' is missing or empty, as in every other row. "
                 "Generate from a table that holds the reports, or give a label table with --labels."
             )
         reader = reader or self.new_reader()
@@ -139,8 +139,7 @@ def _score(
         constant["finding_f1"] = findings.best_constant_f1()
     scores = [_overall(one) | controls.variety(run) for run, one in zip(runs, statistics, strict=True)]
     studies = len(set(runs[0].study_names()))
-    true_findings = int(findings.truth.sum()) if findings else None
-    warnings = controls.data_warnings(studies, true_findings, "cider" in scores[0])
+    warnings = controls.data_warnings(studies, findings, "cider" in scores[0])
     return Scored(runs, studies, statistics, scores, constant, findings, warnings)
 
 

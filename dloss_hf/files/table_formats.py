@@ -13,10 +13,12 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from dloss_hf.files.errors import DlossError, reading
-from dloss_hf.files.table_cells import fold_name
-from dloss_hf.files.table_headers import HeaderTest, Layout, Record, find_header
+from dloss_hf.files.table_cells import NAME_WORDS, fold_name, is_empty, shown_cell
+from dloss_hf.files.table_columns import SPLIT_SPELLINGS
+from dloss_hf.files.table_headers import HeaderTest, Record, find_header
 
 MAX_CELL_CHARACTERS = 10_000_000
+_SPLIT = re.compile(f"(?<![a-z])({'|'.join(SPLIT_SPELLINGS)})(?![a-z])")
 
 # The column names, and a function that reads the records from the start.
 Source = tuple[list[str], Callable[[], Iterator[Record]]]
@@ -55,16 +57,13 @@ def _open_text(path: Path) -> Iterator[TextIO]:
         ) from error
 
 
-def _source(path: Path, layout: Layout) -> Source:
-    if layout.error:
-        raise layout.error
-    return [name for name in layout.header if name], partial(layout.records, path)
-
-
 def _delimited(path: Path, separators: str, is_header: HeaderTest) -> Source:
     """Read with the separator that gives the wanted columns and the most regular rows."""
     layouts = [find_header(partial(_delimited_cells, path, mark), is_header) for mark in separators]
-    return _source(path, max(layouts, key=lambda one: (one.has_required, one.regularity, len(one.header))))
+    best = max(layouts, key=lambda one: (one.has_required, one.regularity, len(one.header)))
+    if best.error:
+        raise best.error
+    return [name for name in best.header if name], partial(best.records, str(path))
 
 
 def _delimited_cells(path: Path, separator: str) -> Iterator[Sequence[Any]]:
@@ -95,10 +94,35 @@ def _open_workbook(path: Path) -> Iterator[Any]:
 
 
 def _workbook(path: Path, is_header: HeaderTest) -> Source:
+    """The first sheet that has the wanted columns, and every other with the same ones."""
     with _open_workbook(path) as book:
         titles = [sheet.title for sheet in book.worksheets if sheet.sheet_state == "visible"]
-    layouts = [find_header(partial(_sheet_cells, path, title), is_header) for title in titles]
-    return _source(path, max(layouts, key=lambda one: (one.has_required, min(len(one.header), 2))))
+    found = {title: find_header(partial(_sheet_cells, path, title), is_header) for title in titles}
+    first = max(found.values(), key=lambda one: (one.has_required, min(len(one.header), 2)))
+    columns = [name for name in first.header if name]
+    spelling = {fold_name(name): name for name in columns}
+    sheets = {}
+    for title, layout in found.items():
+        place = f"{path}, sheet {shown_cell(title, words=NAME_WORDS)}"
+        if {fold_name(name) for name in layout.header if name} == set(spelling):
+            sheets[title] = place, layout
+        elif layout.has_required:
+            raise DlossError(f"{place} has other columns than the first. Give both the same, or hide one.")
+        elif layout.header and first.has_required:
+            warnings.warn(f"{place} lacks the wanted columns, and is not read.", stacklevel=1)
+    # Sheets called "train" and "test" must not become one set of training rows.
+    splits = {title: word[0] if (word := _SPLIT.search(title.lower())) else "" for title in sheets}
+    adds_split = len(sheets) > 1 and any(splits.values()) and "split" not in spelling
+
+    def records() -> Iterator[Record]:
+        for title, (place, layout) in sheets.items():
+            for number, where, values in layout.records(place if len(sheets) > 1 else str(path), ragged=True):
+                if layout is not first:
+                    values = {spelling[fold_name(name)]: value for name, value in values.items()}
+                if not all(map(is_empty, values.values())):
+                    yield number, where, values | ({"split": splits[title]} if adds_split else {})
+
+    return columns + ["split"] * adds_split, records
 
 
 def _sheet_cells(path: Path, title: str) -> Iterator[Sequence[Any]]:

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice, zip_longest
-from pathlib import Path
 from statistics import median_high
 from typing import Any
 
@@ -37,24 +36,28 @@ class Layout:
     regularity: float = 0.0
     error: DlossError | None = None
 
-    def records(self, path: Path) -> Iterator[Record]:
+    def records(self, place: str, *, ragged: bool = False) -> Iterator[Record]:
+        """`place` is the file or sheet. A sheet is `ragged`: it stores no empty cells at a row's end."""
         named = [(index, name) for index, name in enumerate(self.header) if name]
         width = named[-1][0] + 1
         for number, cells in islice(enumerate(self.cell_rows(), 1), self.header_number, None):
-            if not all(map(is_empty, cells[width:])):
+            filled = _width(cells)
+            if filled > width or (filled and len(cells) < width and not ragged):
+                count = filled if filled > width else len(cells)
                 raise DlossError(
-                    f"{path}, row {number}: the row has {_width(cells)} cells, but the header (row "
-                    f"{self.header_number}) has {width}. Name every column, and put text that holds the "
-                    "separator in quotation marks."
+                    f"{place}, row {number}: the row has {count} cell{'s' * (count > 1)}, "
+                    f"but the header (row {self.header_number}) has {width}. Give every row a cell for each "
+                    "named column, and put text that holds the separator or a line break in quotation marks."
                 )
             # Files that were joined end to end repeat their header.
             if all(cell_text(cell) == (name or "") for cell, name in zip_longest(cells, self.header)):
                 continue
-            yield number, None, {name: cells[index] if index < len(cells) else None for index, name in named}
+            values = {name: cells[index] if index < len(cells) else None for index, name in named}
+            yield number, f"{place}, row {number}", values
 
 
 def _width(cells: Sequence[Any]) -> int:
-    return max((index + 1 for index, cell in enumerate(cells) if not is_empty(cell)), default=0)
+    return next((count for count in range(len(cells), 0, -1) if not is_empty(cells[count - 1])), 0)
 
 
 def find_header(cell_rows: CellRows, is_header: HeaderTest) -> Layout:

@@ -2,8 +2,10 @@
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from difflib import get_close_matches
 from pathlib import Path
 
 from dloss_hf.concepts.vocabulary import ConceptVocabulary
@@ -33,13 +35,18 @@ def read_label_columns(
     id_column: str | None = None,
     columns: Sequence[str] | None = None,
     blank: str = "unsupported",
-    uncertain_is_present: bool = False,
+    uncertain: str = "ignore",
 ) -> tuple[set[tuple[str, str]], dict[str, RowColumns]]:
-    """The (organ, concept) pairs that have a column, and the labels by sample id."""
+    """The (organ, concept) pairs that have a column, and the labels by sample id.
+
+    `uncertain` is what -1 counts as: "present", "absent", or "ignore" for no target.
+    """
     if blank not in ("unsupported", "ignore"):
         raise DlossError(f"blank must be 'unsupported' or 'ignore', not {blank!r}.")
     against = {_ABSENT, _BLANK} if blank == "unsupported" else {_ABSENT}
-    in_favour = {_PRESENT, _UNCERTAIN} if uncertain_is_present else {_PRESENT}
+    in_favour = {_PRESENT}
+    if uncertain != "ignore":
+        (in_favour if uncertain == _PRESENT else against).add(_UNCERTAIN)
     table = open_table(path, required=[*filter(None, [id_column]), *(columns or [])], usual=_USUAL_IDS)
     ids = UniqueIds(table.column(id_column or table.find(*_USUAL_IDS) or "id"))
     concepts, summary = _concept_columns(table, vocabulary, columns), table.find(_SUMMARY_COLUMN)
@@ -71,10 +78,10 @@ def _concept_columns(
         except DlossError as error:
             unknown[column] = error
     # A misspelt label column must not drop out of training unnoticed.
-    for column in unknown if chosen else _holding_labels(table, list(unknown)):
+    for column in unknown if chosen else _holding_labels(table, list(unknown), vocabulary):
         raise DlossError(
             f"{table.path}, column {shown_cell(column, words=NAME_WORDS)}: {unknown[column]} "
-            "Rename the column, or list the label columns to use."
+            "Rename or remove the column; for training, you can also list the label columns to use."
         )
     if not concepts:
         raise DlossError(f"{table.path} has no column that names a concept of {vocabulary.name!r}.")
@@ -83,7 +90,7 @@ def _concept_columns(
 
 
 def _meaning(cell: str) -> str | None:
-    if cell not in _MEANINGS:
+    if cell not in _MEANINGS and len(cell) < 30:
         cell = unicodedata.normalize("NFKC", cell).casefold().replace("\N{MINUS SIGN}", "-")
         with suppress(ValueError):
             cell = _NUMBERS.get(float(cell.replace(",", ".")), cell)
@@ -100,12 +107,13 @@ def _checked_meaning(row: Row, column: str) -> str:
     return meaning
 
 
-def _holding_labels(table: Table, columns: list[str]) -> list[str]:
-    filled: set[str] = set()
-    for row in table:
-        meanings = {column: _meaning(row.text(column)) for column in columns}
-        columns = [column for column in columns if meanings[column]]
-        filled.update(column for column in columns if meanings[column] != _BLANK)
-        if not columns:
-            break
-    return [column for column in columns if column in filled]
+def _holding_labels(table: Table, columns: list[str], vocabulary: ConceptVocabulary) -> Iterator[str]:
+    """Those with labels and a few stray cells, and those named much like a concept with mostly labels."""
+    cells = Counter((column, _meaning(row.text(column))) for row in table for column in columns)
+    names = [fold_name(concept) for concepts in vocabulary.organs.values() for concept in concepts]
+    for column in columns:
+        labels = sum(cells[column, meaning] for meaning in (_PRESENT, _ABSENT, _UNCERTAIN))
+        strays = cells[column, None]
+        is_near = get_close_matches(fold_name(column), names, 1, 0.8)
+        if (is_near and strays <= labels) or (strays < labels and strays <= max(1, labels / 10)):
+            yield column

@@ -142,3 +142,14 @@ def test_a_group_scores_as_it_would_alone():
     for site, group in groups.items():
         alone = scored([row for row in rows if row["site"] == site], metrics=QUICK)
         assert group == {name: alone[name] for name in group}
+
+
+def test_a_scan_that_was_never_labelled_counts_as_if_it_were_not_there(tmp_path):
+    labels = tmp_path / "labels.csv"
+    labels.write_text("id,No Finding,Nodule\n0,,1\n1,,\n2,1,\n3,,-1\n4,,1\n")
+    rows = [{"id": number, "prediction": report(said)} for number, said in enumerate(SAID)]
+    result, without = scored(rows, labels=labels), scored([rows[0], *rows[2:]], labels=labels)
+    assert result["finding_precision"] == 1
+    for key in ("finding_f1_shuffled", "constant", "per_concept"):
+        assert result[key] == without[key]
+    assert any("all blank (1)" in warning for warning in result["warnings"])

@@ -113,6 +113,7 @@ def test_a_folder_gives_a_row_for_each_text_file(tmp_path):
         ("t.csv", b"1,Secret effusion.\n2,b\n", r"Its columns are: '1', \(text\)"),
         ("t.csv", b"id,report text,report text\n1,a,b\n", "2 columns called 'report text'"),
         ("t.csv", b"id,report text\n1,a\n2,b, c\n", "row 3: the row has 3 cells"),
+        ("t.csv", b"id,report text\n1,No evidence of\npneumothorax.\n2,b\n", "row 3: the row has 1 cell,"),
         ("t.csv", b'id,report text\n1,"a\n2,b\n', "row 2: a quotation mark is unmatched"),
         ("t.csv", "id,report text\n1,é\n".encode("cp1252"), "not UTF-8"),
         ("t.csv", "id,report text\n1,a\n".encode("utf-16"), "not UTF-8"),
@@ -141,3 +142,35 @@ def test_a_missing_file_and_a_folder_without_reports_are_named(tmp_path):
 def test_written_rows_read_back(tmp_path):
     assert write_jsonl(tmp_path / "t.jsonl", OBJECTS) == 2
     assert [row.values for row in open_table(tmp_path / "t.jsonl")] == OBJECTS
+
+
+def named_sheets(path, **sheets):
+    book = openpyxl.Workbook()
+    for title, rows in sheets.items():
+        sheet = book.create_sheet(title)
+        for row in rows:
+            sheet.append(row)
+    book.save(path)
+    return open_table(path, required=HEADER)
+
+
+def test_sheets_with_the_same_columns_are_one_table(tmp_path):
+    path, later = tmp_path / "t.xlsx", [["Title"], ["Report_Text", "ID"], ["b", 2], [None, 3]]
+    with pytest.warns(UserWarning, match="sheet 'Notes' lacks the wanted columns"):
+        table = named_sheets(path, May=[HEADER, [1, "a"]], Notes=[["none"]], June=later)
+    assert [(row.where, row.values) for row in table] == [
+        (f"{path}, sheet 'May', row 2", {"id": 1, "report text": "a"}),
+        (f"{path}, sheet 'June', row 3", {"id": 2, "report text": "b"}),
+        (f"{path}, sheet 'June', row 4", {"id": 3, "report text": None}),
+    ]
+
+
+def test_sheets_named_after_splits_stay_apart(tmp_path):
+    rows = [HEADER, [1, "a"], [None, None]]
+    table = named_sheets(tmp_path / "t.xlsx", Train=rows, test_set=rows, latest=rows)
+    assert [row.text(table.column("split")) for row in table] == ["train", "test", ""]
+
+
+def test_a_sheet_with_the_wanted_columns_and_others_is_refused(tmp_path):
+    with pytest.raises(DlossError, match="sheet 'June' has other columns"):
+        named_sheets(tmp_path / "t.xlsx", May=[HEADER, [1, "a"]], June=[[*HEADER, "site"], [2, "b", "c"]])

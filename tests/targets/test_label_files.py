@@ -175,3 +175,24 @@ def test_phrases_that_differ_between_rows_are_pooled_with_a_warning(tmp_path):
 def test_a_faulty_target_names_its_row(tmp_path, changes, message):
     with pytest.raises(DlossError, match=f"row 2: .*{message}"):
         from_targets(tmp_path, spec(), spec("008::liver") | changes, concepts=bundled("abdominal-ct"))
+
+
+@pytest.mark.parametrize(
+    ("column", "cells", "is_refused"),
+    [
+        ("Pleural Efusion", "0?1", True),
+        ("Pleural Efusion", "01??", True),
+        ("Pleural Efusion", "   ", True),
+        ("Gout", "0?1", True),
+        ("Views", "11223", False),
+        ("Nodule size", "1357", False),
+        ("Comment", "  x", False),
+    ],
+)
+def test_stray_cells_do_not_hide_an_unknown_label_column(tmp_path, column, cells, is_refused):
+    rows = [["id", "Edema", column], *([number, 1, cell] for number, cell in enumerate(cells))]
+    if is_refused:
+        with pytest.raises(DlossError, match=f"column '{column}'"):
+            from_columns(tmp_path, *rows)
+    else:
+        assert sides(from_columns(tmp_path, *rows), 0) == ({EDEMA}, set())
