@@ -14,7 +14,7 @@ from dloss_hf.files.tables import Row, Table
 
 ROW_KEYS = ("id", "organ", "text", "abnormal", "supported", "absent", "uncertain")
 _SCAN_KEYS = {"image": IMAGE_COLUMNS, "volume": ("volume",), "features": ("features",)}
-_PLACEHOLDER = re.compile(r"\{([^{}]+)\}")
+PLACEHOLDER = re.compile(r"\{([^{}]+)\}")
 _CT_RATE_PATIENT = re.compile(r"((?:train|valid)_\d+)_[a-z]+_\d+\.nii(?:\.gz)?")
 _MIMIC_PATIENT = re.compile(r".*[/\\]p(\d{8})[/\\]s\d{8}\.txt")
 
@@ -33,7 +33,7 @@ class Carried:
     @property
     def columns(self) -> list[str]:
         given = (self.image, self.volume, self.mask, self.split, self.patient, *self.keep)
-        return [name for name in given if name and not _PLACEHOLDER.search(name)]
+        return [name for name in given if name and not PLACEHOLDER.search(name)]
 
 
 class CarriedColumns:
@@ -50,11 +50,7 @@ class CarriedColumns:
         self._paths = scans or usual
         if mask := wanted.mask or table.find(*MASK_COLUMNS):
             self._paths["mask"] = mask
-        for key, name in self._paths.items():
-            for quoted in _PLACEHOLDER.findall(name):
-                if quoted != "id":
-                    table.column(quoted)
-            self._paths[key] = name if _PLACEHOLDER.search(name) else table.column(name)
+        self._paths = {key: column_or_pattern(table, name) for key, name in self._paths.items()}
 
         plain = {
             "split": wanted.split or table.find("split"),
@@ -80,10 +76,8 @@ class CarriedColumns:
         return cells
 
     def _listed(self, row: Row, name: str, identifier: str) -> list[str]:
-        if _PLACEHOLDER.search(name):
-            return [
-                _PLACEHOLDER.sub(lambda found: identifier if found[1] == "id" else row.text(found[1]), name)
-            ]
+        if PLACEHOLDER.search(name):
+            return [filled_pattern(name, row, identifier)]
         value = row.values.get(name)
         if isinstance(value, str) and re.search(r"[\[;|,\n]", value):
             value = value if os.path.exists(self._table.resolve(value)) else listed_items(value)
@@ -102,6 +96,17 @@ class CarriedColumns:
             return path
         relative = Path(os.path.relpath(path, self._folder))
         return relative.as_posix() if self._can_go_up or ".." not in relative.parts else path
+
+
+def column_or_pattern(table: Table, name: str) -> str:
+    """A column of paths as the table spells it, or a pattern such as "scans/{id}.png", checked."""
+    for quoted in set(PLACEHOLDER.findall(name)) - {"id"}:
+        table.column(quoted)
+    return name if PLACEHOLDER.search(name) else table.column(name)
+
+
+def filled_pattern(pattern: str, row: Row, identifier: str) -> str:
+    return PLACEHOLDER.sub(lambda found: identifier if found[1] == "id" else row.text(found[1]), pattern)
 
 
 def _is_link(image: dict[str, Any]) -> bool:

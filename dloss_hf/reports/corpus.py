@@ -14,7 +14,7 @@ from dloss_hf.files.tables import Row, open_table
 from dloss_hf.reports.organ_rows import check_length
 
 # CT-RATE writes "Not given." into an empty field, and pandas and R have their own words for one.
-_NO_TEXT = re.compile(r"(not given|none|n/?a|nan|null|#n/a|-+)?\.?", re.IGNORECASE)
+_NO_TEXT = re.compile(r"(\b(not given|none|n/?a|nan|null|findings:|impression:)|[\s.#<>-])*", re.IGNORECASE)
 _IMPRESSION_NAMES = ("impression", "conclusion")
 _LANGUAGE_SAMPLE = 500
 
@@ -43,8 +43,7 @@ class Corpus:
     def __iter__(self) -> Iterator[Report]:
         for row in self.table:
             try:
-                text = self._text(row)
-                check_length(text)
+                text = report_text(row, self.text_columns)
             except DlossError as error:
                 raise DlossError(f"{row.where}: {error}") from error
             yield Report(row, text)
@@ -52,16 +51,19 @@ class Corpus:
     def language_warning(self, vocabulary: ConceptVocabulary) -> str | None:
         return vocabulary.language_warning([report.text for report in islice(self, _LANGUAGE_SAMPLE)])
 
-    def _text(self, row: Row) -> str:
-        parts = []
-        for column in self.text_columns:
-            if isinstance(row.values.get(column), list | dict | bytes):
-                raise DlossError(f"{column!r} must hold text, not a {type(row.values[column]).__name__}.")
-            text = row.text(column)
-            if _NO_TEXT.fullmatch(text):
-                continue
-            if len(self.text_columns) > 1:
-                is_impression = any(name in fold_name(column) for name in _IMPRESSION_NAMES)
-                text = f"{'IMPRESSION' if is_impression else 'FINDINGS'}: {text}"
-            parts.append(text)
-        return "\n\n".join(parts)
+
+def report_text(row: Row, columns: Sequence[str]) -> str:
+    """The report in these columns, with a heading for each if there are several. "" if there is none."""
+    parts = []
+    for column in columns:
+        if isinstance(row.values.get(column), list | dict | bytes):
+            raise DlossError(f"{column!r} must hold text, not a {type(row.values[column]).__name__}.")
+        text = row.text(column)
+        if len(text) < 100 and _NO_TEXT.fullmatch(text):
+            continue
+        if len(columns) > 1:
+            is_impression = any(name in fold_name(column) for name in _IMPRESSION_NAMES)
+            text = f"{'IMPRESSION' if is_impression else 'FINDINGS'}: {text}"
+        parts.append(text)
+    check_length(report := "\n\n".join(parts))
+    return report
