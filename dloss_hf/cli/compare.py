@@ -1,5 +1,6 @@
 """`dloss-hf compare`: compare two recipes with the paired bootstrap."""
 
+import argparse
 import json
 import sys
 
@@ -10,15 +11,13 @@ from dloss_hf.cli.parsing import CommandParser
 def run(argv: list[str]) -> None:
     parser = CommandParser(
         prog="dloss-hf compare",
-        description="Compare two recipes. Files are paired by order, one pair for each training seed.",
+        description="Compare two recipes. As many files a side are paired by order, one pair a seed.",
     )
     add = parser.add_argument
     add("--baseline", nargs="+", action="extend", required=True, metavar="F", help="prediction files")
-    add(
-        "--candidate", nargs="+", action="extend", required=True, metavar="F", help="as many prediction files"
-    )
+    add("--candidate", nargs="+", action="extend", required=True, metavar="F", help="prediction files")
     add("--out", metavar="HTML", help="write the comparison as one page that works offline")
-    add("--no-text", action="store_true", help="leave reports and ids out of the page, for sharing")
+    add("--text", action=argparse.BooleanOptionalAction, help="put patients' reports and ids into the page")
     add(
         "--names",
         nargs=2,
@@ -38,7 +37,7 @@ def run(argv: list[str]) -> None:
         flags.baseline,
         flags.candidate,
         page=flags.out,
-        page_text=not flags.no_text,
+        page_text=bool(flags.text),
         names=tuple(flags.names),
         resamples=flags.resamples,
         seed=flags.seed,

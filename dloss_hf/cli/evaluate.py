@@ -30,11 +30,12 @@ def add_scoring_flags(parser: argparse.ArgumentParser) -> None:
         help="what a hedged finding counts as (default: absent)",
     )
     add("--skip-unreferenced", action="store_true", help="leave out rows that have no reference")
+    add("--trust-remote-code", action="store_true", help="let GREEN run its Hub repository's own code")
     add("--json", action="store_true", help="print one JSON object in place of the tables")
 
 
 def scoring_settings(flags: argparse.Namespace) -> dict[str, Any]:
-    names = ("concepts", "labels", "group_by", "uncertain", "skip_unreferenced")
+    names = ("concepts", "labels", "group_by", "uncertain", "skip_unreferenced", "trust_remote_code")
     return {"metrics": flags.metrics or DEFAULT_METRICS, **{name: getattr(flags, name) for name in names}}
 
 

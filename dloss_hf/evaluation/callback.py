@@ -42,7 +42,7 @@ class ReportScoresCallback(TrainerCallback):
         metrics: text metrics. The default is BLEU-4, ROUGE-L and CIDEr, if the `metrics` extra is
             installed. One that `metric_for_best_model` names is always added.
         batch_size: the default is `per_device_eval_batch_size`.
-        labels, uncertain: as in `evaluate_reports`.
+        labels, uncertain, trust_remote_code: as in `evaluate_reports`.
     """
 
     def __init__(
@@ -57,6 +57,7 @@ class ReportScoresCallback(TrainerCallback):
         batch_size: int | None = None,
         labels: str | PathLike[str] | None = None,
         uncertain: str = "absent",
+        trust_remote_code: bool = False,
     ) -> None:
         self._trainer, self._rows, self._generate = trainer, rows, generate
         self._batch_size = trainer.args.per_device_eval_batch_size if batch_size is None else batch_size
@@ -67,11 +68,12 @@ class ReportScoresCallback(TrainerCallback):
         if metrics is None:
             metrics = _QUICK_METRICS if find_spec("pycocoevalcap") else ()
         asked = [metrics] if isinstance(metrics, str) else list(metrics)
-        self._plan = ScoringPlan(concepts, labels, asked + [deciding] * (deciding in TEXT_METRICS), uncertain)
+        asked += [deciding] * (deciding in TEXT_METRICS)
+        self._plan = ScoringPlan(concepts, labels, asked, uncertain, trust_remote_code)
         self._unwritten = _read_rows(rows, reference, may_repeat_ids=labels is None)
         self._plan.check_rows(self._unwritten)
         self._warned: list[str] = []
-        on_main_process(trainer.args, lambda: check_computable(self._plan.metrics))
+        on_main_process(trainer.args, lambda: check_computable(self._plan.metrics, trust_remote_code))
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if args.eval_strategy == "no":

@@ -2,6 +2,7 @@
 
 import logging
 import multiprocessing
+import re
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
@@ -14,6 +15,7 @@ from dloss_hf.evaluation.overlap import Pair, is_empty
 from dloss_hf.evaluation.statistics import with_row_count
 from dloss_hf.files.errors import DlossError, import_extra
 from dloss_hf.files.progress import progress_if_slow
+from dloss_hf.files.table_cells import UNSPACED_LETTER
 
 # Our name: RadEval's name, the key of its result, and the Hub repository of its weights.
 CLINICAL_METRICS = {
@@ -41,8 +43,15 @@ def _load_judge(metric: str) -> Any:
             ) from error
 
 
-def clinical_statistics(metric: str, pairs: Sequence[Pair]) -> np.ndarray:
+def clinical_statistics(metric: str, pairs: Sequence[Pair], trust_remote_code: bool) -> np.ndarray:
     """`pairs` hold the text as it was written. An empty prediction scores 0 and is not sent to the judge."""
+    if sum(bool(re.search(UNSPACED_LETTER, reference)) for reference, _ in pairs) > len(pairs) / 2:
+        raise DlossError("Its model reads English, and these references are in a script without spaces.")
+    if metric == "green" and not trust_remote_code:
+        raise DlossError(
+            f"RadEval lets {CLINICAL_METRICS[metric][2]} run its own Python code. If you trust that "
+            "repository, add --trust-remote-code (trust_remote_code=True)."
+        )
     judge = _load_judge(metric)
     written = [index for index, (_, prediction) in enumerate(pairs) if not is_empty(prediction)]
     scores = np.zeros(len(pairs))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
+from itertools import chain
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ import numpy as np
 from dloss_hf.evaluation import bootstrap
 from dloss_hf.evaluation.metric_names import DEFAULT_METRICS, TITLES
 from dloss_hf.evaluation.page import write_page
-from dloss_hf.evaluation.predictions import ReportSource, RunReports, read_run
+from dloss_hf.evaluation.predictions import ReportSource, RunReports, check_same_rows, read_run
 from dloss_hf.evaluation.scoring import Scored, ScoringPlan, score_runs
 from dloss_hf.evaluation.verdict import outcome, verdict
 from dloss_hf.files.errors import DlossError
@@ -32,8 +33,9 @@ def compare_reports(
     group_by: str | None = None,
     uncertain: str = "absent",
     skip_unreferenced: bool = False,
+    trust_remote_code: bool = False,
     page: str | PathLike[str] | None = None,
-    page_text: bool = True,
+    page_text: bool = False,
     names: tuple[str, str] = ("Baseline", "Candidate"),
     notes: Sequence[str] = (),
     resamples: int = bootstrap.RESAMPLES,
@@ -44,10 +46,10 @@ def compare_reports(
     Example: `compare_reports("ce.jsonl", "dloss.jsonl", concepts="chest-xray")["verdict"]["headline"]`
 
     Args:
-        baseline, candidate: a prediction file each, or lists of files paired by order, one for each
-            training seed. A list of row dicts may stand for a file.
+        baseline, candidate: a prediction file each, or lists with one for each training seed. Lists of one
+            length are paired by order. A run that is given twice counts once. Row dicts may stand for a file.
         page: where to write the comparison as one self-contained HTML file.
-        page_text: False leaves reports, ids and file names out of the page, so that it can be shared.
+        page_text: True puts the reports, their ids and the file names into the page.
         names: what to call the two sides.
         notes: warnings of your own, to stand first among the comparison's.
         seed: the seed of the resampling.
@@ -55,34 +57,40 @@ def compare_reports(
     The other arguments are those of `evaluate_reports`.
     """
     baselines, candidates = _as_list(baseline), _as_list(candidate)
-    if len(baselines) != len(candidates) or not baselines:
-        raise DlossError(
-            f"There are {len(baselines)} baseline and {len(candidates)} candidate files. "
-            "They are paired by order: give one of each for every seed."
-        )
+    if not baselines or not candidates:
+        raise DlossError("Give at least one baseline and one candidate.")
     if not 100 <= resamples <= bootstrap.MAX_RESAMPLES or seed < 0:
         raise DlossError(f"resamples must be from 100 to {bootstrap.MAX_RESAMPLES:,}, and seed 0 or more.")
     if page is not None:
         check_output_file(Path(page), [*baselines, *candidates, labels, concepts])
-    plan = ScoringPlan(concepts, labels, metrics, uncertain)
+    plan = ScoringPlan(concepts, labels, metrics, uncertain, trust_remote_code)
     read = partial(read_run, group_by=group_by, skip_unreferenced=skip_unreferenced)
-    runs = [
-        read(source, name=f"{side} {number}")
+    given = [
+        [read(source, name=f"{side} {number}") for number, source in enumerate(sources, start=1)]
         for side, sources in [("baseline", baselines), ("candidate", candidates)]
-        for number, source in enumerate(sources, start=1)
     ]
-    scored = score_runs(runs, plan)
-    comparison = {
+    for run in chain(*given):
+        check_same_rows(given[0][0], run)
+    before, after, paired = _distinct_runs(*given)
+    scored = score_runs([*before, *after], plan)
+    compared = partial(_compared, baselines=len(before), paired=paired, names=names, draws=(resamples, seed))
+    comparison: dict[str, Any] = {
         "format": "dloss-hf/comparison",
         "format_version": 1,
         "names": list(names),
-        "seeds": len(baselines),
+        "seeds": min(len(before), len(after)),
+        "runs": [len(before), len(after)],
+        "paired": paired,
         "resamples": resamples,
-        **_compared(scored, names, resamples, seed),
+        **compared(scored),
         "not_computed": scored.not_computed,
-        "groups": {name: _compared(group, names, resamples, seed) for name, group in scored.groups.items()},
+        "groups": {name: compared(group) for name, group in scored.groups.items()},
     }
-    comparison["warnings"] += _seed_warnings(runs[: len(baselines)], runs[len(baselines) :])
+    if repeats := len(baselines) + len(candidates) - len(scored.runs):
+        notes = [*notes, f"Files with the same predictions as another of their side count once ({repeats})."]
+    if 1 < comparison["seeds"] < _FEW_SEEDS:
+        rough = f"With {comparison['seeds']} seeds the interval over seeds is rough. The paper uses nine."
+        comparison["warnings"].append(rough)
     comparison["warnings"][:0] = notes
     if page is not None:
         write_page(Path(page), comparison, scored, with_text=page_text)
@@ -96,31 +104,39 @@ def _as_list(runs: Any) -> list[ReportSource]:
     return [runs] if runs and isinstance(runs[0], Mapping) else runs
 
 
-def _compared(scored: Scored, names: tuple[str, str], resamples: int, seed: int) -> dict[str, Any]:
-    seeds = len(scored.runs) // 2
-    sides = {"baseline": slice(seeds), "candidate": slice(seeds, None)}
+def _distinct_runs(
+    baselines: list[RunReports], candidates: list[RunReports]
+) -> tuple[list[RunReports], list[RunReports], bool]:
+    """Each side without its repeats, and whether what is left still forms pairs, one for each seed."""
+    texts = [[tuple(r.prediction for r in run.reports) for run in runs] for runs in (baselines, candidates)]
+    before, after = ([side.index(run) for run in dict.fromkeys(side)] for side in texts)
+    paired = before == after and (len(baselines) == len(candidates) or len(before) == 1)
+    return [baselines[at] for at in before], [candidates[at] for at in after], paired
+
+
+def _compared(
+    scored: Scored, baselines: int, paired: bool, names: tuple[str, str], draws: tuple[int, int]
+) -> dict[str, Any]:
+    """The first `baselines` runs are one side. `draws` holds the number of resamples and their seed."""
+    sides = {"baseline": slice(baselines), "candidate": slice(baselines, None)}
     values = {metric: np.array([scores[metric] for scores in scored.scores]) for metric in scored.scores[0]}
     by_study = {}
     if scored.studies > 1 and scored.statistics[0]:
         by_study = bootstrap.study_differences(
-            scored.statistics[:seeds],
-            scored.statistics[seeds:],
-            scored.runs[0].study_index(),
-            resamples,
-            seed,
+            scored.statistics[:baselines], scored.statistics[baselines:], scored.runs[0].study_index(), *draws
         )
     metrics = {
-        metric: _difference(values[metric], by_study.get(metric), scored.studies, resamples, seed)
+        metric: _difference(values[metric], baselines, paired, by_study.get(metric), scored.studies, draws)
         for metric in TITLES
         if metric in values
     }
     warnings = list(scored.warnings)
     for name, runs in zip(names, sides.values(), strict=True):
-        warnings += _side_warnings(name, [scored.model_warnings(run) for run in range(2 * seeds)[runs]])
+        warnings += _side_warnings(name, [*map(scored.model_warnings, range(len(scored.runs))[runs])])
     return {
         "rows": len(scored.runs[0].reports),
         "studies": scored.studies,
-        "verdict": verdict(metrics, names, seeds, scored.studies),
+        "verdict": verdict(metrics, names, (baselines, len(scored.runs) - baselines), scored.studies),
         "metrics": metrics,
         "constant": scored.constant,
         **{
@@ -132,27 +148,37 @@ def _compared(scored: Scored, names: tuple[str, str], resamples: int, seed: int)
 
 
 def _difference(
-    scores: np.ndarray, by_study: np.ndarray | None, studies: int, resamples: int, seed: int
+    scores: np.ndarray,
+    baselines: int,
+    paired: bool,
+    by_study: np.ndarray | None,
+    studies: int,
+    draws: tuple[int, int],
 ) -> dict[str, Any]:
-    """`scores` [2 * seeds] holds the baselines, then the candidates."""
-    before, after = np.split(scores, 2)
-    differences = np.where(abs(after - before) < _TIE, 0, after - before).tolist()
-    mean = float(np.mean(differences))
+    """`scores` [runs] holds the baselines, then the candidates. `by_study` is [resamples]."""
+    before, after = np.split(scores, [baselines])
+    mean = float(_untied(after.mean() - before.mean()))
+    differences = _untied(after - before).tolist() if paired else None
     result: dict[str, Any] = {
         "baseline": float(before.mean()),
         "candidate": float(after.mean()),
         "difference": mean,
         "seed_differences": differences,
-        "seeds_improved": sum(difference > 0 for difference in differences),
+        "seeds_improved": differences and sum(difference > 0 for difference in differences),
     }
-    by_seed = bootstrap.seed_differences(differences, resamples, seed) if len(differences) > 1 else None
-    for unit, resampled, count in [("seed", by_seed, len(differences)), ("study", by_study, studies)]:
+    by_seed = bootstrap.seed_differences(differences, *draws) if differences and baselines > 1 else None
+    for unit, resampled, count in [("seed", by_seed, baselines), ("study", by_study, studies)]:
         result[f"{unit}_interval"] = result[f"{unit}_percentiles"] = None
         if resampled is not None:
-            resampled = np.where(abs(resampled) < _TIE, 0, resampled)
-            result[f"{unit}_interval"] = bootstrap.interval(mean, resampled, count)
-            result[f"{unit}_percentiles"] = bootstrap.percentile_interval(resampled)
+            result[f"{unit}_interval"] = bootstrap.interval(mean, _untied(resampled), count)
+            result[f"{unit}_percentiles"] = bootstrap.percentile_interval(_untied(resampled))
+    if not paired:
+        result["seed_interval"] = _untied(np.array(bootstrap.unpaired_interval(before, after))).tolist()
     return result | {"outcome": outcome(result)}
+
+
+def _untied(differences: np.ndarray) -> np.ndarray:
+    return np.where(abs(differences) < _TIE, 0, differences)
 
 
 def _side_warnings(name: str, by_seed: list[list[str]]) -> list[str]:
@@ -165,22 +191,3 @@ def _side_warnings(name: str, by_seed: list[list[str]]) -> list[str]:
         f"{name}{f' ({len(same)} of {len(by_seed)} seeds)' if len(by_seed) > 1 else ''}: {same[0]}"
         for same in kinds.values()
     ]
-
-
-def _seed_warnings(baselines: list[RunReports], candidates: list[RunReports]) -> list[str]:
-    seeds = len(baselines)
-    if seeds == 1:
-        return []
-    warnings = []
-    if seeds < _FEW_SEEDS:
-        warnings.append(f"With {seeds} seeds the interval over seeds is rough. The paper uses nine.")
-    pairs = {
-        tuple(tuple(report.prediction for report in run.reports) for run in pair)
-        for pair in zip(baselines, candidates, strict=True)
-    }
-    if len(pairs) < seeds:
-        warnings.append(
-            "Some pairs of files hold the same predictions as another pair. If one run was given twice, "
-            "the interval over seeds is too narrow."
-        )
-    return warnings

@@ -21,6 +21,7 @@ def evaluate_reports(
     group_by: str | None = None,
     uncertain: str = "absent",
     skip_unreferenced: bool = False,
+    trust_remote_code: bool = False,
 ) -> dict[str, Any]:
     """Score generated reports. The result is the object that `dloss-hf evaluate --json` prints.
 
@@ -36,6 +37,7 @@ def evaluate_reports(
         group_by: a column; each of its values is also scored alone, under `groups`.
         uncertain: whether a hedged finding counts as "absent" or "present".
         skip_unreferenced: leave out rows with no reference, where the default is to refuse them.
+        trust_remote_code: GREEN runs its Hub repository's own code, and is computed only with this.
     """
     if references is not None:
         if isinstance(predictions, str | PathLike) or isinstance(references, str):
@@ -48,7 +50,7 @@ def evaluate_reports(
             )
         pairs = enumerate(zip(written, references, strict=True), start=1)
         predictions = [{"id": number, "prediction": one, "reference": true} for number, (one, true) in pairs]
-    plan = ScoringPlan(concepts, labels, metrics, uncertain)
+    plan = ScoringPlan(concepts, labels, metrics, uncertain, trust_remote_code)
     run = read_run(cast(ReportSource, predictions), group_by=group_by, skip_unreferenced=skip_unreferenced)
     return evaluate_run(run, plan)
 

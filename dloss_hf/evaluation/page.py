@@ -28,7 +28,7 @@ TEMPLATES.filters.update(points=points, interval=interval_text, count="{:,}".for
 
 def write_page(path: Path, comparison: Mapping[str, Any], scored: Scored, *, with_text: bool) -> None:
     script = _asset("page.js")
-    shown = [scored.runs[0], scored.runs[comparison["seeds"]]]
+    shown = [scored.runs[0], scored.runs[comparison["runs"][0]]]
     html = TEMPLATES.from_string(_asset("page.html")).generate(
         comparison=comparison,
         titles=TITLES,

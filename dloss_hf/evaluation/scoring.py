@@ -11,7 +11,7 @@ from dloss_hf.evaluation import controls
 from dloss_hf.evaluation.finding_reader import FindingReader
 from dloss_hf.evaluation.findings import FindingScorer
 from dloss_hf.evaluation.metric_names import DEFAULT_METRICS, text_metrics
-from dloss_hf.evaluation.predictions import RunReports, check_same_rows
+from dloss_hf.evaluation.predictions import RunReports
 from dloss_hf.evaluation.statistics import Statistics
 from dloss_hf.evaluation.text_metrics import TextScorer
 from dloss_hf.files.errors import DlossError
@@ -30,12 +30,13 @@ class ScoringPlan:
         labels: str | PathLike[str] | None = None,
         metrics: str | Iterable[str] = DEFAULT_METRICS,
         uncertain: str = "absent",
+        trust_remote_code: bool = False,
     ) -> None:
         if labels is not None and concepts is None:
             raise DlossError(
                 "A label table needs a vocabulary to read the predictions with. Give --concepts too."
             )
-        self.metrics = text_metrics(metrics)
+        self.metrics, self.trust_remote_code = text_metrics(metrics), trust_remote_code
         self.vocabulary = None if concepts is None else as_vocabulary(concepts)
         self._uncertain, self._labelled_findings, self.labels = uncertain, None, None
         if labels is not None and self.vocabulary is not None:
@@ -85,10 +86,8 @@ class Scored:
 
 
 def score_runs(runs: list[RunReports], plan: ScoringPlan) -> Scored:
-    """A group of rows scores as it would in a file of its own."""
+    """The runs hold the same rows. A group scores as it would in a file of its own."""
     first, reader = runs[0], plan.new_reader()
-    for run in runs[1:]:
-        check_same_rows(first, run)
     parts = {"": list(range(len(first.reports))), **first.groups()}
     subsets = {name: [run.subset(rows) for run in runs] for name, rows in parts.items()}
     # An unknown organ or a missing label is found here, before the slow metrics start.
@@ -106,6 +105,7 @@ def score_runs(runs: list[RunReports], plan: ScoringPlan) -> Scored:
             [[report.prediction for report in run.reports] for run in runs],
             plan.metrics,
             controls=[overall_constant, group_constants],
+            trust_remote_code=plan.trust_remote_code,
         )
         not_computed = text.not_computed
     scored = {

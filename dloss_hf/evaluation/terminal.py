@@ -43,8 +43,9 @@ def print_evaluation(result: Result) -> None:
 
 
 def print_comparison(result: Result) -> None:
-    with_seeds = result["seeds"] > 1
-    headings = ["Points", *result["names"], "Change", "95%, studies", *["95%, seeds", "Up"] * with_seeds]
+    # Over several runs there is an interval, and over pairs of runs also a count of those that rose.
+    of_seeds = (max(result["runs"]) > 1) * (1 + result["paired"])
+    headings = ["Points", *result["names"], "Change", "95%, studies", *["95%, seeds", "Up"][:of_seeds]]
     for title, part in _parts(result):
         rows = [
             [
@@ -53,8 +54,9 @@ def print_comparison(result: Result) -> None:
                 points(row["candidate"]),
                 points(row["difference"], "+"),
                 interval_text(row["study_interval"]),
-                *[interval_text(row["seed_interval"]), f"{row['seeds_improved']}/{result['seeds']}"]
-                * with_seeds,
+                *[interval_text(row["seed_interval"]), f"{row['seeds_improved']}/{result['seeds']}"][
+                    :of_seeds
+                ],
             ]
             for name, row in part["metrics"].items()
         ]

@@ -20,13 +20,13 @@ _ROW_STATISTICS: dict[str, Callable[[Sequence[overlap.Pair]], np.ndarray]] = {
 _CORPUS_SCORES = {"bleu4": overlap.bleu_score, "meteor": meteor_score}
 
 
-def check_computable(metrics: Iterable[str]) -> None:
+def check_computable(metrics: Iterable[str], trust_remote_code: bool = False) -> None:
     """Raise now if a metric lacks its package, Java or its weights."""
     for metric in metrics:
         try:
             if metric in CLINICAL_METRICS:
                 # On several GPUs, GREEN looks for its weights only when it is called.
-                clinical_statistics(metric, [("Clear.", "Clear.")])
+                clinical_statistics(metric, [("Clear.", "Clear.")], trust_remote_code)
             else:
                 _ROW_STATISTICS.get(metric, overlap.rouge_statistics)([("clear", "clear")])
         except DlossError as error:
@@ -44,6 +44,7 @@ class TextScorer:
         runs: Sequence[Sequence[str]],
         metrics: Sequence[str],
         controls: Sequence[Sequence[str]] = (),
+        trust_remote_code: bool = False,
     ) -> None:
         """`controls` are further runs, numbered after `runs`, that the costly clinical metrics skip."""
         self.not_computed: dict[str, str] = {}
@@ -63,7 +64,7 @@ class TextScorer:
             try:
                 if metric in CLINICAL_METRICS:
                     pairs, pair_of_row = _distinct_pairs(references, runs)
-                    self._scored[metric] = clinical_statistics(metric, pairs), pair_of_row
+                    self._scored[metric] = clinical_statistics(metric, pairs, trust_remote_code), pair_of_row
                 elif metric in _ROW_STATISTICS:
                     self._scored[metric] = _ROW_STATISTICS[metric](self._pairs), self._pair_of_row
             except DlossError as error:

@@ -42,8 +42,9 @@ def titled_groups(result: Mapping[str, Any]) -> list[tuple[str, Any]]:
 
 
 def verdict(
-    metrics: Mapping[str, Difference], names: tuple[str, str], seeds: int, studies: int
+    metrics: Mapping[str, Difference], names: tuple[str, str], runs: tuple[int, int], studies: int
 ) -> dict[str, Any]:
+    """`runs` is the number of distinct runs on each side."""
     metric = next((name for name in _DECIDING if name in metrics), None)
     if metric is None:
         return {
@@ -65,17 +66,21 @@ def verdict(
         headline = (
             f"{candidate} reports findings {'better' if result == 'higher' else 'worse'} than {baseline}."
         )
-    details = [_evidence(metric, metrics[metric], seeds), *_caveats(metric, metrics, candidate)]
-    if seeds == 1:
+    details = [_evidence(metric, metrics[metric]), *_caveats(metric, metrics, candidate)]
+    if max(runs) == 1:
         details.append(
             "There is one seed a side, so this says nothing of how results vary between training runs."
         )
+    elif metrics[metric]["seed_differences"] is None:
+        lone = f" {names[runs[1] == 1]} is taken to vary between runs as much as the other." * (1 in runs)
+        details.append(f"The runs are not paired: {runs[0]} of {baseline}, {runs[1]} of {candidate}.{lone}")
     if _LEAST_STUDIES <= studies < FEW_STUDIES:
         details.append(f"It rests on only {studies} studies.")
     return {"metric": metric, "outcome": result, "headline": headline, "details": details}
 
 
-def _evidence(metric: str, difference: Difference, seeds: int) -> str:
+def _evidence(metric: str, difference: Difference) -> str:
+    seeds = len(difference["seed_differences"] or ())
     meaning = " (finding F1, less what the same reports score on the wrong studies)" * (
         metric == _DECIDING[0]
     )

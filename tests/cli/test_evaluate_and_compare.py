@@ -44,6 +44,17 @@ def test_compare_prints_the_verdict_and_writes_the_page(files, tmp_path, capsys)
     assert (result["resamples"], result["metrics"]["finding_f1"]["seeds_improved"]) == (5000, 2)
 
 
+def test_compare_takes_unequal_sides_and_puts_reports_in_the_page_only_if_asked(files, tmp_path, capsys):
+    page = tmp_path / "page.html"
+    line = ["compare", "--baseline", files[0], "--candidate", *files[1:], "--out", str(page), *SCORING]
+    for flags in ([], ["--no-text"], ["--text"]):
+        assert main([*line, *flags]) == 0
+        assert ("apical" in page.read_text()) == (flags == ["--text"])
+    out = capsys.readouterr().out
+    assert re.search(r"95%, seeds *\n", out)
+    assert "not paired: 1 of Baseline, 3 of Candidate" in out
+
+
 def test_the_page_never_replaces_an_input(files, capsys):
     assert main(["compare", "--baseline", files[0], "--candidate", files[2], "--out", files[2]]) == 1
     assert "one of this command's inputs" in capsys.readouterr().err

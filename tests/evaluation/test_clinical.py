@@ -3,15 +3,23 @@
 import logging
 import multiprocessing
 import sys
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from types import SimpleNamespace
 
 import pytest
 
-from dloss_hf import DlossError, compare_reports, evaluate_reports
-from dloss_hf.evaluation.clinical import clinical_statistics
-from dloss_hf.evaluation.text_metrics import check_computable
+import dloss_hf
+from dloss_hf import DlossError
+from dloss_hf.cli.main import main
+from dloss_hf.evaluation import clinical, text_metrics
+from tests.evaluation.samples import noisy_rows, write_rows
+
+check_computable = partial(text_metrics.check_computable, trust_remote_code=True)
+clinical_statistics = partial(clinical.clinical_statistics, trust_remote_code=True)
+compare_reports = partial(dloss_hf.compare_reports, trust_remote_code=True)
+evaluate_reports = partial(dloss_hf.evaluate_reports, trust_remote_code=True)
 
 PAIRS = [(f"Reference {number}.", f"Matches {number}.") for number in (3, 1, 4, 0, 9)]
 SCORES = [3 / 4, 1 / 2, 4 / 5, 0, 9 / 10]
@@ -150,3 +158,24 @@ def test_the_process_keeps_its_settings(monkeypatch):
     check_computable(["green"])
     assert multiprocessing.get_start_method(allow_none=True) == before
     assert logging.getLogger("transformers").level < logging.CRITICAL
+
+
+def test_green_runs_only_if_its_code_is_trusted(monkeypatch, tmp_path, capsys):
+    judged = []
+    stub_radeval(monkeypatch, lambda refs, hyps: judged.extend(hyps) or {"green": [0.5] * len(hyps)})
+    path = write_rows(tmp_path / "run.jsonl", noisy_rows(3, 1, 0))
+    commands = ["evaluate", path], ["compare", "--baseline", path, "--candidate", path]
+    for command in commands:
+        assert main([*command, "--metrics", "green,rouge_l"]) == 0
+        assert "add --trust-remote-code" in capsys.readouterr().out
+    with pytest.raises(DlossError, match="--trust-remote-code"):
+        text_metrics.check_computable(["green"])
+    assert not judged
+    for command in commands:
+        assert main([*command, "--metrics", "green", "--trust-remote-code"]) == 0
+        assert "GREEN was not computed" not in capsys.readouterr().out
+
+
+def test_an_english_judge_is_not_given_chinese():
+    result = evaluate_reports(["未见异常"], ["心影增大"], metrics="radgraph")
+    assert "reads English" in result["not_computed"]["radgraph_f1"]

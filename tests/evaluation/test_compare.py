@@ -3,12 +3,13 @@ from functools import partial
 import numpy as np
 import pytest
 from pycocoevalcap.bleu.bleu import Bleu
+from scipy import stats
 
 from dloss_hf import DlossError, compare_reports, evaluate_reports
 from dloss_hf.evaluation import bootstrap
 from dloss_hf.evaluation.overlap import tokenized
 from dloss_hf.evaluation.statistics import Statistics, ratio
-from tests.evaluation.samples import FINDINGS, QUICK, noisy_rows, report
+from tests.evaluation.samples import FINDINGS, QUICK, noisy_rows, report, write_rows
 
 compare = partial(compare_reports, concepts="chest-xray", metrics=QUICK, resamples=300)
 TRIALS = 600  # 95% of them is 570, with a standard error of 5
@@ -142,7 +143,7 @@ def test_a_run_does_not_differ_from_itself():
     rows = noisy_rows(40, 0.5, 0)
     result = compare([rows, rows], [rows, rows])
     assert {(row["difference"], *row["study_interval"]) for row in result["metrics"].values()} == {(0, 0, 0)}
-    assert any("given twice" in warning for warning in result["warnings"])
+    assert any("count once (2)" in warning for warning in result["warnings"])
 
 
 @pytest.mark.parametrize("studies", [1, 4])
@@ -156,7 +157,52 @@ def test_without_a_vocabulary_the_verdict_speaks_of_wording_only():
     assert "closer to the references' wording" in result["verdict"]["headline"]
 
 
-def test_unpaired_files_are_refused():
-    rows = noisy_rows(3, 1, 0)
-    with pytest.raises(DlossError, match="2 baseline and 1 candidate"):
-        compare([rows, rows], [rows])
+def test_a_repeated_run_counts_once_however_it_is_saved(tmp_path):
+    lone, others = noisy_rows(60, 0.1, 0), [noisy_rows(60, 0.8, seed) for seed in (1, 2, 3)]
+    copies = [lone, lone[::-1], write_rows(tmp_path / "copy.jsonl", lone)]
+    once, thrice = compare(lone, others, page=tmp_path / "page.html"), compare(copies, others)
+    assert once["metrics"] == thrice["metrics"]
+    assert (thrice["runs"], thrice["paired"], thrice["verdict"]["outcome"]) == ([1, 3], False, "higher")
+    assert "Baseline is taken to vary" in thrice["verdict"]["details"][-1]
+    page = (tmp_path / "page.html").read_text()
+    assert all(words in page for words in ("runs: 1 and 3", "Over seeds"))
+    assert "Seeds up" not in page
+
+    scores = [evaluate_reports(rows, metrics="rouge_l")["rouge_l"] for rows in (lone, *others)]
+    expected = stats.ttest_ind(scores[1:], scores[:1]).confidence_interval()
+    assert once["metrics"]["rouge_l"]["seed_interval"] == pytest.approx(list(expected))
+    low, high = once["metrics"]["rouge_l"]["study_interval"]
+    assert low < np.mean(scores[1:]) - scores[0] < high
+
+
+@pytest.mark.parametrize(
+    ("baselines", "candidates", "runs", "paired"),
+    [("aab", "ccd", [2, 2], True), ("aab", "cdd", [2, 2], False), ("aa", "c", [1, 1], True)],
+)
+def test_runs_stay_paired_only_if_whole_pairs_repeat(baselines, candidates, runs, paired):
+    sides = ([noisy_rows(20, 0.5, ord(name)) for name in side] for side in (baselines, candidates))
+    result = compare(*sides, metrics="none")
+    assert (result["runs"], result["paired"]) == (runs, paired)
+
+
+@pytest.mark.parametrize(
+    ("runs", "spread"),
+    [
+        ((1, 2), 1),
+        ((1, 3), 1),
+        ((1, 9), 1),
+        ((2, 3), 1),
+        ((3, 9), 1),
+        ((2, 9), 4),
+        ((3, 9), 4),
+        ((3, 9), 0.25),
+    ],
+)
+def test_the_unpaired_interval_covers_a_known_difference(runs, spread):
+    """The baseline's runs vary `spread` times as much as the candidate's."""
+    rng, trials, covered = np.random.default_rng(0), 4000, 0
+    for _ in range(trials):
+        low, high = bootstrap.unpaired_interval(rng.normal(0, spread, runs[0]), rng.normal(2, 1, runs[1]))
+        covered += low <= 2 <= high
+    print(f"{runs} runs, spread {spread}: {covered / trials:.1%}")
+    assert covered / trials >= 0.94  # three standard errors under 95%

@@ -41,7 +41,7 @@ def seen(tmp_path_factory):
     if CHROMIUM is None:
         pytest.skip("Chromium is not on the PATH")
     folder = tmp_path_factory.mktemp("page")
-    write(folder / "page.html")
+    write(folder / "page.html", page_text=True)
     shutil.copy(Path(__file__).with_name("page_driver.html"), folder / "driver.html")
     as_root = ["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0)
     flags = [*_FLAGS.split(), *as_root, f"--user-data-dir={folder / 'profile'}"]
@@ -94,12 +94,12 @@ def test_filters(seen):
 
 
 def test_the_page_names_no_other_file(tmp_path):
-    assert not re.search(r"https?:|\bsrc=|<link|url\(|@import", write(tmp_path / "page.html"))
+    assert not re.search(r"https?:|\bsrc=|<link|url\(|@import", write(tmp_path / "page.html", page_text=True))
 
 
-def test_a_page_for_sharing_holds_no_report_or_id(tmp_path):
+def test_the_page_holds_no_report_or_id_unless_asked(tmp_path):
     private = ("apical", "stable", '"s17"')
-    assert all(words in write(tmp_path / "page.html") for words in private)
-    shared = write(tmp_path / "page.html", page_text=False)
+    assert all(words in write(tmp_path / "page.html", page_text=True) for words in private)
+    shared = write(tmp_path / "page.html")
     assert not any(words in shared for words in (*private, "<script"))
     assert "pneumothorax" in shared

@@ -102,7 +102,8 @@ def test_a_java_that_stops_is_named(monkeypatch, tmp_path):
 def test_missing_packages_are_named_and_findings_still_come_out(monkeypatch):
     for module in [name for name in sys.modules if name.startswith("pycocoevalcap")] + ["radeval"]:
         monkeypatch.setitem(sys.modules, module, None)
-    result = evaluate_reports(noisy_rows(10, 1, 0), metrics="all", concepts="chest-xray", group_by="site")
+    settings = {"concepts": "chest-xray", "group_by": "site", "trust_remote_code": True}
+    result = evaluate_reports(noisy_rows(10, 1, 0), metrics="all", **settings)
     extras = dict.fromkeys(("bleu4", "rouge_l", "meteor", "cider"), "metrics")
     for metric, extra in (extras | {"green": "clinical", "radgraph_f1": "clinical"}).items():
         assert result[metric] is result["groups"]["external"][metric] is None

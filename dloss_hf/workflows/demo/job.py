@@ -83,6 +83,7 @@ def run_demo(
         metrics="bleu4,rouge_l" if find_spec("pycocoevalcap") else "none",
         names=("Cross-entropy (generated data)", "DLoss (generated data)"),
         page=folder / PAGE,
+        page_text=True,  # These reports are generated.
     )
     return _test_images(outputs), comparison
 

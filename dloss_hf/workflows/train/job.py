@@ -98,13 +98,14 @@ def prepare_run(config: RunConfig, *, callbacks: Sequence[TrainerCallback] = ())
     )
     run = PreparedRun(trainer, collator, data.of(VALIDATION), saved, resume)
     if config.scores_validation:
-        trainer.add_callback(_report_scores(run, data.vocabulary, config.validation.score_validation_limit))
+        trainer.add_callback(_report_scores(run, data.vocabulary, config))
     if patience := config.validation.early_stopping_patience:
         trainer.add_callback(EarlyStoppingCallback(patience))
     return run
 
 
-def _report_scores(run: PreparedRun, vocabulary: ConceptVocabulary, limit: int | None) -> TrainerCallback:
+def _report_scores(run: PreparedRun, vocabulary: ConceptVocabulary, config: RunConfig) -> TrainerCallback:
+    limit = config.validation.score_validation_limit
     rows = first_scans([example for example in run.validation if example["text"]], limit)
     longest = min(Decoding.max_new_tokens, run.saved.max_report_tokens + 1)
     decoding = Decoding(batch_size=run.trainer.args.per_device_eval_batch_size, max_new_tokens=longest)
@@ -113,6 +114,7 @@ def _report_scores(run: PreparedRun, vocabulary: ConceptVocabulary, limit: int |
         rows,
         lambda model, batch: generate_reports(model, run.collator, batch, decoding),
         concepts=vocabulary,
+        trust_remote_code=config.model.trust_remote_code,
     )
 
 

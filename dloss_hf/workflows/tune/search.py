@@ -101,7 +101,7 @@ class Search:
         self.folder.check(self._shared, overwrite=self._config.data.overwrite)
         # A default metric that cannot be computed is only named in the comparison.
         asked = () if self._options.metrics is DEFAULT_METRICS else self._options.metrics
-        check_computable(text_metrics([*self._deciding_text, *asked]))
+        check_computable(text_metrics([*self._deciding_text, *asked]), self._config.model.trust_remote_code)
 
     def _train_and_write(self, trial: Trial, seed: int) -> None:
         run = prepare_run(self._run_config(trial, seed))
@@ -140,7 +140,8 @@ class Search:
             shutil.rmtree(checkpoint)
 
     def _plan(self, vocabulary: ConceptVocabulary) -> ScoringPlan:
-        return ScoringPlan(vocabulary, self._options.labels, self._deciding_text)
+        trust = self._config.model.trust_remote_code
+        return ScoringPlan(vocabulary, self._options.labels, self._deciding_text, trust_remote_code=trust)
 
     def _files(self, trial: Trial) -> list[Path]:
         return [self.folder.predictions(trial.name, seed) for seed in self.seeds]
@@ -175,6 +176,7 @@ class Search:
             names=("Cross-entropy", "DLoss"),
             notes=_notes(ranked, baseline, metric),
             page=self.folder.page,
+            trust_remote_code=self._config.model.trust_remote_code,
         )
         of_this_search = ("output_dir", "overwrite", "resume_from_checkpoint")
         settings = self._with_store(best.config).settings
