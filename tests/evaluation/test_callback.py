@@ -103,7 +103,8 @@ def test_the_deciding_text_metric_is_added(tmp_path):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"metrics": ["green"]}, "GREEN was asked for, but cannot be computed.*'clinical' extra"),
+        ({"metrics": ["green"]}, "GREEN was asked for, but cannot be computed.*--trust-remote-code"),
+        ({"metrics": "green", "trust_remote_code": True}, "GREEN was asked for.*'clinical' extra"),
         ({"metrics": "radgraph_f1"}, "RadGraph-F1 was asked for.*'clinical' extra"),
         ({"reference": "report"}, "row 1: there is no 'report'"),
         ({"rows": [*ROWS, {"text": " "}]}, "row 12: the 'reference' is missing"),

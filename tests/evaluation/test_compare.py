@@ -5,7 +5,7 @@ import pytest
 from pycocoevalcap.bleu.bleu import Bleu
 from scipy import stats
 
-from dloss_hf import DlossError, compare_reports, evaluate_reports
+from dloss_hf import compare_reports, evaluate_reports
 from dloss_hf.evaluation import bootstrap
 from dloss_hf.evaluation.overlap import tokenized
 from dloss_hf.evaluation.statistics import Statistics, ratio
