@@ -1,5 +1,6 @@
 """From scans to features, by whichever kind of encoder the settings name."""
 
+import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
@@ -64,14 +65,19 @@ class Embedder:
         if self._chosen_by_user and self.settings.is_function:
             remember_as_trusted(self._name)
 
+    @property
+    def is_editable(self) -> bool:
+        """Whether the user has named code or a folder, which may have changed under that name."""
+        return self._chosen_by_user and (self.settings.is_function or os.path.isabs(self._name))
+
     @cached_property
     def record(self) -> dict[str, Any]:
         """JSON-able, and all that `from_record` needs. Loads the encoder."""
         weights = None if self._name == PRECOMPUTED else self._encoder.weights
         if self._recorded_weights not in (None, weights):
             raise DlossError(
-                f"The weights of the encoder {self._name} are not the ones that the model was trained with. "
-                "Restore them, or train again."
+                f"The weights or code of the encoder {self._name} are not the ones that the model was "
+                "trained with, or its store embedded with. Restore them, or embed and train again."
             )
         return self.settings.to_record(weights)
 

@@ -8,23 +8,28 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 import torch
 from PIL import Image
 
 from dloss_hf.files.errors import DlossError
+from dloss_hf.imaging.checksums import code_digest
 from dloss_hf.imaging.crops import Crop
 
 
 class FunctionEncoder:
     """Calls `function(image)` or `function(voxels)`, plus `mask`, `organ` and `spacing` if it names them."""
 
-    weights = None
-
     def __init__(self, name: str) -> None:
         self._name = name
         self._function = _imported(name)
+        module, _, function = name.rpartition(":")
+        source = module if module.endswith(".py") else getattr(sys.modules[module], "__file__", None) or ""
+        # This package's own encoder must open its stores in every release, however its code is tidied.
+        is_users = source.endswith(".py") and not module.startswith("dloss_hf.")
+        self.weights = code_digest(Path(source), function) if is_users else None
         self._parameters: Sequence[str] = []
         with suppress(ValueError):  # a built-in function has no signature
             self._parameters = list(inspect.signature(self._function).parameters)[1:]

@@ -3,6 +3,7 @@
 import hashlib
 import os
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 from dloss_hf.imaging.masks import class_files
@@ -25,15 +26,15 @@ class Scan:
     organ: str = ""
     where: str = ""
 
-    def digest(self) -> str:
-        """Stays the same when the files are moved or copied. Raises OSError if one cannot be read."""
-        files = list(self.paths)
+    def files(self) -> list[Path]:
         if self.mask is not None and self.mask.is_dir():
-            files += [path for paths in class_files(self.mask).values() for path in paths]
-        elif self.mask is not None:
-            files.append(self.mask)
+            return [*self.paths, *chain(*class_files(self.mask).values())]
+        return [*self.paths, *filter(None, [self.mask])]
+
+    def digest(self) -> str:
+        """Of a sample of each file, as a store's shards record it. Raises OSError if one cannot be read."""
         digest = hashlib.sha256()
-        for path in files:
+        for path in self.files():
             if path.exists() and not path.is_file():
                 raise OSError(0, "it is a folder or a device, not a file", str(path))
             with path.open("rb") as stream:

@@ -1,10 +1,12 @@
 import json
+import os
 import pickle
 import shutil
 import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import datasets
 import huggingface_hub.constants
@@ -15,6 +17,7 @@ from PIL import Image
 
 from dloss_hf import DlossError
 from dloss_hf.cli.main import main
+from dloss_hf.imaging import checksums
 from dloss_hf.imaging import store as store_module
 from dloss_hf.imaging.embedder import Embedder
 from dloss_hf.imaging.scans import Scan
@@ -324,3 +327,82 @@ def test_dinov2_finds_nine_organs_in_a_real_scan_stored_either_way(tmp_path, pub
     found = rows()
     assert len(found) == 18
     assert all(features == found["lps", organ] for (_, organ), features in found.items())
+
+
+@pytest.mark.parametrize("tick", [0, 2])
+def test_any_change_to_a_large_file_is_noticed_even_under_its_old_date(tmp_path, monkeypatch, capsys, tick):
+    monkeypatch.setattr(checksums, "_CLOCK_TICK", tick)
+    pixels = np.full((1024, 1024), 200, np.uint8)
+    Image.fromarray(pixels).save("a.tif")
+    (tmp_path / "t.csv").write_text("id,image\na,a.tif\n")
+    assert embed("mine:grey") == 0
+    date, pixels[400:620] = os.stat("a.tif").st_mtime_ns, 0
+    Image.fromarray(pixels).save("a.tif")
+    os.utime("a.tif", ns=(date, date))
+    assert [embed("mine:grey"), embed("mine:grey")] == [1, 1]
+    assert "from other files" in capsys.readouterr().err
+    assert embed("mine:grey", "--replace-changed") == 0
+    assert rows()["a", ""] == [[pytest.approx(pixels.mean()), 1]]
+
+
+def test_an_unchanged_file_is_read_whole_only_once(tmp_path, monkeypatch):
+    monkeypatch.setattr(checksums, "_CLOCK_TICK", 0)
+    np.save("a.npy", np.ones(3))
+    (tmp_path / "t.csv").write_text("id,features\na,a.npy\n")
+    assert embed("features") == 0
+    monkeypatch.setattr(checksums, "_checksum", lambda files: pytest.fail("read again"))
+    assert embed("features") == 0
+
+
+OWN_CODE = {
+    "own.py": 'from parts.scale import SCALE\nFILE = "w.pt"\ndef half(x): return x / 2\n'
+    "def f(image): return [half(SCALE)]\n",
+    "parts/scale.py": "SCALE = 3\n",
+    "w.pt": "1",
+}
+
+
+@pytest.mark.parametrize("encoder", ["own.py:f", "own:f"])
+@pytest.mark.parametrize(
+    ("file", "old", "new", "status"),
+    [
+        ("own.py", "[half", "[-half", 1),
+        ("own.py", "/ 2", "/ 4", 1),
+        ("parts/scale.py", "3", "4", 1),
+        ("w.pt", "1", "2", 1),
+        ("own.py", "def f(image): ", "def unused(): pass\n# A remark.\ndef f(image):\n    ", 0),
+    ],
+)
+def test_an_edited_encoder_is_refused_by_its_store_and_its_models(tmp_path, encoder, file, old, new, status):
+    pictures(tmp_path, 1)
+    (tmp_path / "parts").mkdir()
+    for name, content in OWN_CODE.items():
+        (tmp_path / name).write_text(content)
+    try:
+        assert embed(encoder) == 0
+        (tmp_path / file).write_text(OWN_CODE[file].replace(old, new))
+        assert embed(encoder) == status
+        with pytest.raises(DlossError, match="not the ones") if status else nullcontext():
+            list(Embedder.from_record(FeatureStore("out").record).embed([]))
+    finally:
+        for module in ("own", "parts", "parts.scale"):
+            sys.modules.pop(module, None)
+
+
+def test_a_store_with_no_digest_of_its_function_takes_scans_and_notices_later_edits(tmp_path):
+    pictures(tmp_path, 1)
+    assert embed("mine.py:grey") == 0
+    # As the first release left it.
+    (tmp_path / "out" / "checksums.json").unlink()
+    record = json.loads((path := tmp_path / "out" / "feature_store.json").read_text())
+    path.write_text(json.dumps(record | {"encoder": record["encoder"] | {"weights": None}}))
+    pictures(tmp_path, 2)
+    assert embed("mine.py:grey") == 0
+    (tmp_path / "mine.py").write_text(ENCODER.replace("[level, 1]", "[level, 2]"))
+    assert embed("mine.py:grey") == 1
+
+
+def test_a_retrained_folder_is_noticed_with_no_new_scan(tmp_path):
+    pictures(tmp_path, 1)
+    assert embed(save_vision_model(tmp_path / "vision")) == 0
+    assert embed(save_vision_model(tmp_path / "vision", seed=1)) == 1

@@ -13,6 +13,7 @@ from filelock import FileLock
 from dloss_hf.files.errors import DlossError
 from dloss_hf.files.progress import progress_if_slow, with_progress
 from dloss_hf.files.table_cells import fold_name, shown_cell
+from dloss_hf.imaging.checksums import CHECKSUM_FILE, Checksums
 from dloss_hf.imaging.embedder import Embedder
 from dloss_hf.imaging.masks import ORGAN_CLASSES
 from dloss_hf.imaging.scans import Scan
@@ -50,7 +51,7 @@ class EmbedResult:
 def embed_missing(
     scans: Iterable[Scan], embedder: Embedder, out: str | Path, *, replace_changed: bool = False
 ) -> EmbedResult:
-    """Add to the store in `out` the scans that it lacks. The encoder loads only if there are any.
+    """Add to the store in `out` the scans that it lacks. A Hub encoder loads only if there are any.
 
     A scan may be given more than once, as organ rows do. A bad scan goes into `failures` and stops nothing,
     unless the store would be empty. An id whose files have changed is an error, or with `replace_changed` is
@@ -69,12 +70,15 @@ def embed_missing(
         if store is not None:
             stored = EmbedSettings.from_record(store.record).to_record(None)
             check_same_encoder(out, stored, embedder.settings.to_record(None))
-        digests, failures, changed = _plan(wanted, store, replace_changed)
+        checksums = Checksums(out)
+        digests, failures, changed = _plan(wanted, store, checksums, replace_changed)
         reused = len(wanted) - len(digests) - len(failures)
-        if store is not None and digests:
-            check_same_encoder(out, {"weights": store.record["weights"]}, embedder.record)
+        if store is not None and (digests or embedder.is_editable):
+            checksums.encoder = store.record["weights"] or checksums.encoder or embedder.record["weights"]
+            check_same_encoder(out, {"weights": checksums.encoder}, embedder.record)
         if changed:
             remove_scans(out, {(scan.id, scan.organ) for scan in changed})
+        checksums.save()
         embedded = _embed(digests, embedder, out, store, failures) if digests else 0
         if not embedded and not reused:
             raise DlossError(_listed(list(failures.values())))
@@ -116,7 +120,7 @@ def _distinct(scans: Iterable[Scan], settings: EmbedSettings) -> list[Scan]:
 @contextmanager
 def _locked(out: Path) -> Iterator[None]:
     if out.exists() and not is_store(out):
-        scratch = {out / _LOCK_FILE, *leftovers(out)}
+        scratch = {out / _LOCK_FILE, out / CHECKSUM_FILE, *leftovers(out)}
         if (not out.is_dir() or set(out.iterdir()) - scratch) and not is_store(out):
             raise DlossError(f"{out} exists and is not a feature store. Name a new or empty folder.")
     is_new = not out.exists()
@@ -129,6 +133,7 @@ def _locked(out: Path) -> Iterator[None]:
     finally:
         if not is_store(out):
             with suppress(OSError):
+                (out / CHECKSUM_FILE).unlink(missing_ok=True)
                 (out / _LOCK_FILE).unlink(missing_ok=True)
                 if is_new:
                     out.rmdir()
@@ -141,7 +146,10 @@ def check_same_encoder(
     fix: str = "Use its settings, or a new folder.",
 ) -> None:
     differences = [
-        f"{name} {value}, not {asked.get(name)}" for name, value in stored.items() if value != asked.get(name)
+        f"{'weights or code' if name == 'weights' else name} {value}, not {asked.get(name)}"
+        for name, value in stored.items()
+        # The first release recorded no digest of a function.
+        if value != asked.get(name) and (name != "weights" or (value and asked.get(name)))
     ]
     if differences:
         raise DlossError(
@@ -151,21 +159,21 @@ def check_same_encoder(
 
 
 def _plan(
-    scans: Sequence[Scan], store: FeatureStore | None, replace_changed: bool
+    scans: Sequence[Scan], store: FeatureStore | None, checksums: Checksums, replace_changed: bool
 ) -> tuple[dict[Scan, str], dict[Scan, str], list[Scan]]:
     """The scans to embed with their digests, those that cannot be opened, and stored ones that changed."""
     digests, failures, changed = {}, {}, []
     for scan in progress_if_slow(scans, "Checking scans"):
         stored = None if store is None else store.scans.get((scan.id, scan.organ))
         try:
-            digest = scan.digest()
+            digest, has_changed = scan.digest(), checksums.has_changed(scan)
         except OSError as error:
             # Features often travel without their scans.
             if stored is None:
                 file = shown_cell(Path(error.filename))
                 failures[scan] = f"{scan.where}: {file} cannot be read: {error.strerror}."
             continue
-        if stored is None or stored.digest != digest:
+        if stored is None or stored.digest != digest or has_changed:
             digests[scan] = digest
             changed += [scan] if stored else []
     if changed and not replace_changed:
