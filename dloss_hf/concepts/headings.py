@@ -1,6 +1,7 @@
 """Headings in a report: "FINDINGS:", "Liver:", or a section's name alone on its line."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
@@ -55,6 +56,11 @@ def find_headings(text: str, rules: Rules | None = None) -> list[Heading]:
     return sorted(headings, key=lambda heading: heading.start)
 
 
+def opens_description(sentence: Sequence[str], rules: Rules) -> bool:
+    """Whether a sentence ends a history that no heading closes: "The heart is", but not "The patient is"."""
+    return (sentence[0],) in rules.description_openings and tuple(sentence[:2]) not in rules.history_openings
+
+
 def _names_structures(words: Words, rules: Rules) -> bool:
     names = (tuple(name) for is_joint, name in groupby(words, rules.list_words.__contains__) if not is_joint)
     is_closed = bool(words) and words[0] not in rules.list_words and words[-1] not in rules.list_words
@@ -99,7 +105,7 @@ def _heading_before(text: str, colon: int, previous: Heading | None, rules: Rule
     words = tuple(rules.fold(token.group()) for token in tokens)
     is_label = len(words) <= MAX_HEADING_WORDS and (boundary is not None or window == 0)
     for first in range(max(0, len(words) - MAX_HEADING_WORDS), len(words)):
-        if section := rules.sections.get(words[first:]):
+        if section := rules.sections.get((*words[first:-1], rules.respelt(words[-1]))):
             return heading_from(first, section)
     capitals = len(tokens)
     while capitals and tokens[capitals - 1].group().isupper():

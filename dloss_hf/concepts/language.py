@@ -5,6 +5,7 @@ from itertools import islice
 
 from dloss_hf.concepts.lexicon import Lexicon
 from dloss_hf.concepts.markup import PlainText
+from dloss_hf.concepts.words import TOKEN
 
 _SAMPLED_TEXTS = 500
 _SAMPLED_CHARS = 2_000
@@ -33,7 +34,8 @@ def language_warning(texts: Iterable[str], lexicon: Lexicon) -> str | None:
 
 def _seems_foreign(text: str, lexicon: Lexicon) -> bool:
     rules = lexicon.rules
-    words = [word for word in rules.words(text) if word[0].isalpha()]
+    written = [word for word in TOKEN.findall(text) if word[0].isalpha()]
+    words = [rules.fold(word) for word in written]
     if rules.is_english:
         listed = ["".join(words[first:last]) for first, last, _ in rules.foreign_words.find(words)]
         listed += [word for word in words if word.endswith(rules.foreign_endings)]
@@ -41,7 +43,7 @@ def _seems_foreign(text: str, lexicon: Lexicon) -> bool:
         sure += sum(word[0] >= _FIRST_CYRILLIC_LETTER for word in words)
         # English has "ET", "LA", "Sjögren" and Greek letters too, so it takes three of those.
         weak = sum(len(word) <= _LONGEST_ABBREVIATION for word in listed) + sum(
-            not w.isascii() for w in words
+            not w.isascii() for w in written
         )
         if sure + weak // 3 > sum(word in rules.common_words and len(word) > 2 for word in words):
             return True

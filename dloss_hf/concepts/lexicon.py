@@ -83,6 +83,13 @@ class Lexicon:
             found.setdefault((*site.value, *self.organs_at([site])), site)
         return found
 
+    def is_far(self, entry: Entry, places: Iterable[Owners]) -> bool:
+        """Whether all `places` lie in another region of the body than the organs that list a phrase."""
+        region = self.rules.region_of
+        own = {region(name) for organ in entry.by_owner for name in self.owners_of.get(organ, ())} - {None}
+        regions = {None if entry.meanings(owners) else region(owners[0]) for owners in places}
+        return bool(own and regions) and None not in regions and own.isdisjoint(regions)
+
     def _structures(self, names: Iterable[str]) -> list[Words]:
         structures: dict[Words, None] = {}
         for words in sorted(self.rules.readings(list(names))):

@@ -1,6 +1,8 @@
 """Which words of a sentence are negated or hedged."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
+from itertools import pairwise, takewhile
 from typing import NamedTuple
 
 from dloss_hf.concepts.mention import ABSENT, PRESENT, UNCERTAIN
@@ -14,14 +16,14 @@ from dloss_hf.concepts.rules import (
     NEGATION_AFTER,
     NEGATION_BEFORE,
     NEGATION_OF_ONE_ITEM,
+    NEGATION_SUFFIX,
     NEGATION_UNTIL_VERB,
     Rules,
 )
-from dloss_hf.concepts.segments import Segment, split_segments
-from dloss_hf.concepts.words import Match
+from dloss_hf.concepts.segments import FINDING, Segment, split_segments
+from dloss_hf.concepts.words import DASHES, Match
 
-_FINDING = "\0"  # stands for each word of a finding's phrase, so that a trigger inside it has no effect
-_LABEL_ENDS = frozenset([":", "=", "-", "\u2013", "\u2014", "|", "("])
+_LABEL_ENDS = DASHES | {":", "=", "|", "("}
 _NEGATES_FORWARD = frozenset([NEGATION_BEFORE, NEGATION_OF_ONE_ITEM, NEGATION_UNTIL_VERB])
 _HEDGES_FORWARD = frozenset([HEDGE_BEFORE, ALTERNATIVE])
 _FORWARD = _NEGATES_FORWARD | _HEDGES_FORWARD
@@ -29,6 +31,8 @@ _BACKWARD = frozenset([NEGATION_AFTER, HEDGE_AFTER])
 _MAX_ANSWER_WORDS = 4
 _MAX_ALTERNATIVE_GAP = 4
 _MAX_ADJECTIVES = 3
+_MAX_SUBJECT_WORDS = 10
+_MAX_LIST_ITEMS = 4
 _MINUS_IN_BRACKETS = frozenset("(-)")
 
 
@@ -41,10 +45,11 @@ class Scopes:
     """The status that each word of one sentence would give to a finding."""
 
     def __init__(self, words: Sequence[str], findings: Sequence[Match], rules: Rules) -> None:
-        self._rules = rules
+        self._rules, self._written = rules, words
         self._words = list(words)
+        self._finding_starts = [finding.first for finding in findings]
         for finding in findings:
-            self._words[finding.first : finding.last] = [_FINDING] * (finding.last - finding.first)
+            self._words[finding.first : finding.last] = [FINDING] * (finding.last - finding.first)
         self.segments = split_segments(self._words, rules)
         self._from_left: list[Scope | None] = [None] * len(words)
         self._from_right: list[str | None] = [None] * len(words)
@@ -60,6 +65,11 @@ class Scopes:
             return PRESENT
         return left.status if left and (left.status == ABSENT or not right) else right or PRESENT
 
+    def is_denied_later(self, subject: Match, quality: Match) -> bool:
+        """As in "nodes are not seen at a pathological size", where the negation comes between the two."""
+        is_after = subject.last < quality.first and self._words[quality.first - 1] in self._rules.prepositions
+        return is_after and self._from_right[subject.last - 1] == ABSENT
+
     def scope_at(self, word: int) -> Scope | None:
         """What governs a word from its left."""
         return self._from_left[word]
@@ -67,12 +77,15 @@ class Scopes:
     def _is_taken_as_known(self, word: int) -> bool:
         """Whether a finding only says where another would be: "no cavity within the consolidation"."""
         rules, words = self._rules, self._words
-        if words[word] != _FINDING:
+        if words[word] != FINDING:
             return False
-        for last in range(word, max(1, word - _MAX_ADJECTIVES - 1), -1):
-            if (words[last - 2], words[last - 1]) in rules.known_finding_openings:
+        for last in range(word + 1, max(0, word - _MAX_ADJECTIVES - 1), -1):
+            if any(
+                tuple(self._written[max(0, last - n) : last]) in rules.known_finding_openings
+                for n in (1, 2, 3)
+            ):
                 return True
-            if words[last - 1] not in rules.assertive_openings:
+            if last <= word and words[last - 1] not in rules.assertive_openings:
                 return False
         return False
 
@@ -125,11 +138,26 @@ class Scopes:
     def _stands_alone(self, segment: Segment, scope: Scope, had_verb: bool) -> bool:
         """Whether a segment makes its own statement, and so does not continue the list after a trigger."""
         rules = self._rules
-        if segment.is_new_clause or not rules.with_words.isdisjoint(segment.joint):
+        if segment.is_new_clause:
             return True
+        if not rules.with_words.isdisjoint(segment.joint):
+            # "No node with a large diameter" denies one thing, unlike "no edema with a small effusion".
+            denied = self._words[scope.trigger.last : segment.first - 1]
+            is_attribute = tuple(denied[-1:]) in rules.structures_named and FINDING not in denied
+            return not (is_attribute or (not had_verb and self._is_only_seen(segment)))
         if segment.first >= segment.last or segment.joint <= {"/", "(", ")"} or segment.or_ahead:
             return False
         opening, closing = self._words[segment.first], self._words[segment.last - 1]
+        is_object = self._words[scope.trigger.last - 1] in rules.prepositions and segment.and_ahead
+        if (
+            is_object and NEGATION_UNTIL_VERB in scope.trigger.value
+        ):  # "removal of the tube and the left line"
+            own = self._words[segment.first : segment.last]
+            opening = next((word for word in own if word not in rules.filler_words), opening)
+        if (
+            not rules.assertive_openings
+        ):  # rules without grammar: after a comma, a list goes on with a finding
+            return "," in segment.joint and opening != FINDING
         if closing in rules.linking_words:  # "again noted"
             closing = self._words[segment.last - 2]
         if NEGATION_OF_ONE_ITEM in scope.trigger.value or self._has_own_hedge(segment):
@@ -142,7 +170,21 @@ class Scopes:
             return segment.has_verb
         if opening in rules.assertive_openings or opening[0].isdigit() or closing in rules.assertive_endings:
             return True
-        return segment.has_verb and (had_verb or "," in segment.joint or opening != _FINDING)
+        if not segment.has_verb or had_verb:
+            return segment.has_verb
+        if "," not in segment.joint:
+            return opening != FINDING and not (segment.joint <= DASHES and self._is_only_seen(segment))
+        # "No mass, scar-nodule is seen" is a list, but "no mass, catheter is seen" two statements.
+        items = bisect_left(self._finding_starts, segment.last) - bisect_left(
+            self._finding_starts, scope.trigger.last
+        )
+        return not (items > 2 and opening == FINDING and self._is_only_seen(segment))
+
+    def _is_only_seen(self, segment: Segment) -> bool:
+        """Whether a segment is a bare noun and "is seen", which can close a negated list."""
+        rules, words = self._rules, self._words[segment.first : segment.last]
+        is_seen = any(verb in rules.verbs and word in rules.seen_words for verb, word in pairwise(words))
+        return is_seen and words[0] not in rules.assertive_openings and not segment.triggers
 
     def _closes_list(self, segment: Segment, following: Segment, scope: Scope) -> bool:
         """As in "no acute findings, scoliosis" and "possible edema, and scoliosis"."""
@@ -165,9 +207,9 @@ class Scopes:
         if _FORWARD.isdisjoint(trigger.value) or trigger.last >= segment.last:
             return True
         following = self._words[trigger.last]
-        if following == _FINDING:
-            return False
-        follows_finding = trigger.first > segment.first and self._words[trigger.first - 1] == _FINDING
+        follows_finding = trigger.first > segment.first and self._words[trigger.first - 1] == FINDING
+        if following == FINDING:
+            return follows_finding  # "HER2-negative carcinoma"
         return follows_finding or following in self._rules.prepositions or not following[0].isalnum()
 
     def _spread_backward(self) -> None:
@@ -178,41 +220,78 @@ class Scopes:
         for segment in reversed(self.segments):
             if status and lacks_subject and ":" not in later.joint:
                 # "The effusion, seen before, has resolved."
-                lacks_subject = _FINDING not in self._words[segment.first : segment.last]
+                lacks_subject = FINDING not in self._words[segment.first : segment.last]
             elif status:
                 in_list = in_list or not (later.joint <= {","})
                 if not (in_list and self._is_earlier_item(segment, later)):
                     status = None
             at = segment.last
+            opening = self._words[later.first : later.first + 1]  # "has resolved on the left but persists"
+            goes_on = later is not segment and bool(
+                rules.assertive_endings & rules.verbs.intersection(opening)
+            )
             for trigger in reversed(segment.triggers):
-                if self._looks_back(trigger, segment):
+                if self._looks_back(trigger, segment) and not (
+                    goes_on or self._is_about_a_part(trigger, segment)
+                ):
                     at = trigger.first
                     status = ABSENT if NEGATION_AFTER in trigger.value else UNCERTAIN
                     in_list = False
-                    lacks_subject = at == segment.first or self._words[segment.first] in rules.verbs
+                    word = self._words[segment.first]
+                    lacks_subject = word in rules.verbs or (
+                        at == segment.first and word not in rules.prepositions
+                    )
             self._from_right[segment.first : at] = [status] * (at - segment.first)
             later = segment
         for segment in self.segments:
             for trigger in segment.triggers:
-                if ALTERNATIVE in trigger.value:
+                if ALTERNATIVE in trigger.value and not (
+                    segment.is_new_clause and trigger.first == segment.first
+                ):
                     self._hedge_finding_before(trigger.first)
+                elif NEGATION_SUFFIX in trigger.value and self._words[trigger.first - 1 : trigger.first] == [
+                    FINDING
+                ]:
+                    self._from_right[trigger.first - 1] = ABSENT
+
+    def _is_about_a_part(self, trigger: Match, segment: Segment) -> bool:
+        """Whether a trigger leaves the finding alone, as in "the tip of the tube is not seen"."""
+        rules = self._rules
+        if HEDGE_AFTER not in trigger.value and self._words[trigger.last - 1] not in rules.seen_words:
+            return False
+        at = bisect_left(self.segments, segment.first, key=lambda earlier: earlier.first)
+        for owner in reversed(self.segments[max(0, at - _MAX_LIST_ITEMS) : at + 1]):  # "the tips of a and b"
+            if owner is not segment and owner.has_verb:
+                break
+            subject = self._written[
+                owner.first : min(trigger.first, owner.last, owner.first + _MAX_SUBJECT_WORDS)
+            ]
+            nouns = takewhile(lambda word: word not in rules.prepositions, subject)
+            if rules.part_nouns.find([*sorted(owner.joint), *nouns]):
+                return True
+            if not owner.joint <= rules.list_words | DASHES:
+                break
+        return False
 
     def _is_earlier_item(self, segment: Segment, later: Segment) -> bool:
         """Whether two segments are items of one list, as in "effusion and pneumothorax are not seen"."""
         rules = self._rules
-        if later.is_new_clause or not later.joint <= rules.list_words or segment.has_verb:
+        joints = rules.list_words | DASHES | (rules.with_words if later.has_verb else set())
+        if later.is_new_clause or not later.joint <= joints or segment.has_verb:
             return False
         if "," in later.joint and len(later.joint) > 1 and "," not in segment.joint:
             return False  # two items take no comma before their "and"
         opening, closing = self._words[segment.first], self._words[segment.last - 1]
         if opening in rules.assertive_endings or closing in rules.assertive_endings:
             return False  # "stable effusion and the edema has resolved"
-        return not (opening in rules.assertive_openings and later.joint == {","})
+        # "Small effusion, pneumothorax not seen" is two statements, and "the tube, the line and ..." a list.
+        is_item = opening in rules.filler_words and (later.and_ahead or later.joint <= DASHES)
+        return is_item or not (opening in rules.assertive_openings and later.joint <= DASHES | {","})
 
     def _hedge_finding_before(self, word: int) -> None:
         """In "an opacity, atelectasis versus scar" only the last two are in doubt."""
         for at in range(word - 1, max(-1, word - 1 - _MAX_ALTERNATIVE_GAP), -1):
-            if self._words[at] == _FINDING:
+            if self._words[at] == FINDING:
                 self._from_right[at] = self._from_right[at] or UNCERTAIN
                 return
 
@@ -222,6 +301,8 @@ class Scopes:
         for at, value in enumerate(self.segments):
             if _LABEL_ENDS.isdisjoint(value.joint) or not (status := self._answer(value)):
                 continue
+            if at and self._rules.part_nouns.find([self._words[self.segments[at - 1].last - 1]]):
+                continue  # "Catheter tip: not seen"
             while at > 0:
                 at -= 1
                 label = self.segments[at]
@@ -231,7 +312,7 @@ class Scopes:
 
     def _answer(self, value: Segment) -> str | None:
         words = self._words[value.first : value.last]
-        answer = tuple(word for word in words[:_MAX_ANSWER_WORDS] if word == _FINDING or word[0].isalnum())
+        answer = tuple(word for word in words[:_MAX_ANSWER_WORDS] if word == FINDING or word[0].isalnum())
         if answer in self._rules.negative_answers or value.joint >= _MINUS_IN_BRACKETS:
             return ABSENT
         if answer in self._rules.uncertain_answers:

@@ -1,6 +1,8 @@
 """The findings and normal wording of one sentence."""
 
 from collections.abc import Iterable, Iterator
+from functools import cached_property
+from itertools import takewhile
 from typing import NamedTuple
 
 from dloss_hf.concepts.context import Context
@@ -12,6 +14,7 @@ from dloss_hf.concepts.subjects import Subject, Subjects
 from dloss_hf.concepts.words import Match
 
 _MAX_SPAN_WORDS = 14
+_MEASURE_WORDS = 7
 
 
 class Found(NamedTuple):
@@ -25,12 +28,29 @@ def tag_sentence(words: list[str], lexicon: Lexicon, context: Context) -> list[F
     """What the sentence states. It leaves its own organs in `context` for the next one."""
     phrases = lexicon.phrases.find(words, overlapping=True)
     qualities = lexicon.qualities.find_all(words)
+    if not lexicon.rules.increase_words.isdisjoint(words):
+        qualities = sorted(
+            [*qualities, *_increases(words, phrases, lexicon)], key=lambda match: (match.first, -match.last)
+        )
     normal = lexicon.normal_wording.find(words)
     if not (phrases or qualities or normal):
         if sites := lexicon.sites.find(words):
             context.recent = tuple(lexicon.owners_at(sites))
         return []
     return _Sentence(words, phrases, qualities, normal, lexicon, context).read()
+
+
+def _increases(words: list[str], phrases: list[Match], lexicon: Lexicon) -> Iterator[Match]:
+    """An increase reads as what its measure makes of it: one in thickness is a thickening."""
+    rules, findings = lexicon.rules, {at for match in phrases for at in range(match.first, match.last)}
+    for at in [at for at, word in enumerate(words) if word in rules.increase_words]:
+        sides = range(at + 1, len(words))[:_MEASURE_WORDS], range(at - 1, -1, -1)[:_MEASURE_WORDS]
+        near = [n for side in sides for n in takewhile(lambda n: words[n] not in rules.separators, side)]
+        measure = next((rules.increases[words[n],] for n in near if (words[n],) in rules.increases), None)
+        # What has grown in "an increase in the size of the splenic cyst" is the cyst.
+        for reading in sorted(rules.readings([measure])) if measure and findings.isdisjoint(near) else ():
+            for found in (*lexicon.qualities.find(reading), *lexicon.phrases.find(reading)):
+                yield Match(at, at + 1, found.value)
 
 
 class _Sentence:
@@ -51,7 +71,10 @@ class _Sentence:
         self._scopes = Scopes(words, phrases, lexicon.rules)
         marks = {match.first for matches in (phrases, qualities, normal) for match in matches}
         self._subjects = Subjects(words, self._scopes.segments, marks, lexicon)
-        self._modifiers = Modifiers(words, phrases, self._subjects, lexicon.rules)
+
+    @cached_property
+    def _modifiers(self) -> Modifiers:
+        return Modifiers(self._words, self._phrases, self._subjects, self._lexicon.rules)
 
     def read(self) -> list[Found]:
         subjects = self._subjects.all
@@ -81,13 +104,18 @@ class _Sentence:
     def _phrase_meanings(self, match: Match) -> list[Concept]:
         """Where several organs share a phrase, the sentence decides, and then its context."""
         entry: Entry = match.value
+        if tuple(self._words[match.first : match.last]) in self._lexicon.rules.findings_of_any_region:
+            named, _ = self._subjects.candidates(match)
+            is_placed = named and self._subjects.is_place_of(match, named[0])
+            if self._lexicon.is_far(entry, named[0].owners if is_placed else self._context.heading):
+                return []
         if not entry.by_owner or (entry.needs_no_owner and len(entry.by_owner) == 1):
             return entry.alone
         candidates, is_tied = self._subjects.candidates(match)
         if entry.needs_no_owner and not is_tied:
             return self._context.meanings(entry) or entry.alone
-        if named := _first_meanings(entry, candidates):
-            return [concept for concept, _ in named]
+        if meanings := _first_meanings(entry, candidates):
+            return [concept for concept, _ in meanings]
         if not entry.needs_no_owner and (is_tied or (candidates and not entry.alone)):
             return []
         if not entry.needs_no_owner and self._context.is_elsewhere:
@@ -99,6 +127,11 @@ class _Sentence:
         phrase = self._phrase_around(match)
         if phrase and (phrase[:2] == match[:2] or not phrase.value.by_owner):
             return
+        if (
+            match.first >= self._subjects.segment_at(match.first).last
+            or match.first < self._scopes.segments[0].first
+        ):
+            return  # part of the wording between two segments: "no increase in"
         is_inside = phrase is not None and phrase.first <= match.first and match.last <= phrase.last
         if self._is_called_normal(match) or (not is_inside and self._belongs_elsewhere(match)):
             return
@@ -114,7 +147,9 @@ class _Sentence:
             first, last = min(site.first, match.first), max(site.last, match.last)
             if last - first > _MAX_SPAN_WORDS:
                 first, last = match.first, match.last
-            yield Found(concept, first, last, status)
+            # "Nodes are not seen at a pathological size."
+            is_denied = status == PRESENT and self._scopes.is_denied_later(site, match)
+            yield Found(concept, first, last, ABSENT if is_denied else status)
 
     def _belongs_elsewhere(self, quality: Match) -> bool:
         modifiers = self._modifiers

@@ -8,10 +8,11 @@ from dloss_hf.concepts.headings import Heading, find_headings
 from dloss_hf.concepts.markup import PlainText
 from dloss_hf.concepts.rules import Rules, load_rules
 
-_STOP = re.compile(r"[.!?\u3002]+[\"')\]\u201d]*,?")
+_STOP = re.compile(r"[.!?\u3002\uff01\uff1f\uff61\u0964\u0965\u061f\u06d4]+[\"')\]\u201d]*,?")
 _LINE = re.compile(r"[^\n\r\f\u2028\u2029]+")
 _BULLET = re.compile(r"\s*(?:[-*\u2022\u2013]\s|\u2022|-(?=[A-Z])|\(?\d{1,2}[.)]\s)")
-_LAST_WORD = re.compile(r"[\w.]*\Z")
+_INNER_BULLET = re.compile(r'[\u2022\u00b7"](?<=[^\s:] .)(?:(?<=\u2022)| +[A-Z])')
+_WORD = re.compile(r"[\w.]*")
 _NEXT_CHARACTER = re.compile(r"\s*(\S?)")
 _UNITS = ("cm", "mm", "ml", "cc", "mg")
 _LOOK_BACK = 24
@@ -39,6 +40,7 @@ def sentence_spans(text: str, rules: Rules | None = None) -> list[tuple[int, int
 def sentence_cuts(text: str, rules: Rules, headings: list[Heading]) -> list[int]:
     """The offsets that part sentences, with 0 and the text's length."""
     cuts = {0, len(text), *_line_cuts(text, rules)}
+    cuts.update(bullet.start() for bullet in _INNER_BULLET.finditer(text))
     for heading in headings:
         cuts.add(_with_markup(text, heading.start))
         if text[heading.end - 1] != ":":
@@ -65,7 +67,7 @@ def _ends_sentence(text: str, stop: re.Match[str], previous: int, rules: Rules) 
         return not touching and text[start - 1 : start].strip() != ""  # "?pneumonia" is a hedge
     if text[start] != ".":
         return True
-    word = _LAST_WORD.search(text, max(0, start - _LOOK_BACK), start).group()  # type: ignore[union-attr]
+    word = _WORD.match(text[max(0, start - _LOOK_BACK) : start][::-1]).group()[::-1]  # type: ignore[union-attr]
     following = _NEXT_CHARACTER.match(text, end).group(1)  # type: ignore[union-attr]
     if touching.isdigit() and end == start + 1:
         return word.isalpha() and len(word) > 2

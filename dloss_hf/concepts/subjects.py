@@ -37,6 +37,7 @@ class Subjects:
         self._words, self._segments, self._marks = words, segments, marks
         self._lexicon, self._rules = lexicon, lexicon.rules
         self._segment_starts = [segment.first for segment in segments]
+        self._first_mark = min(marks)
         self.named = lexicon.sites.find(words)
         self.all = [subject for subject in self._group(self.named) if not self._is_landmark(subject.first)]
         self._starts = [subject.first for subject in self.all]
@@ -52,10 +53,16 @@ class Subjects:
         near_before = before if before and before.last > segment.first else None
         near_after = after if after and after.first < segment.last else None
         tied_before = near_before is not None and self._is_tight(near_before.last, match.first)
+        if near_before and near_before.last < match.first and near_before.last in self._marks:
+            tied_before = False  # "rib fracture-nodule"
         if near_after:
             gap = self._words[match.last : min(near_after.first, match.last + _NEAR)]
             tied_after = self._is_tight(match.last, near_after.first)
+            if near_after.last in self._marks and self._rules.may_be_noun(self._words[match.last - 1]):
+                tied_after = False  # "nodule-rib fracture"
             is_located = not self._rules.prepositions.isdisjoint(gap)
+            if before and before.last + 1 == segment.first and self._rules.with_words & segment.joint:
+                near_before = before  # "nodes with a pathological size in the hilum"
             if not near_before:
                 return [near_after], tied_after or is_located
             if tied_before or not (tied_after or is_located):
@@ -73,7 +80,10 @@ class Subjects:
         return [subject for subject in found if subject], False
 
     def segment_at(self, word: int) -> Segment:
-        return self._segments[max(0, bisect_right(self._segment_starts, word) - 1)]
+        return self._segments[self._index_at(word)]
+
+    def _index_at(self, word: int) -> int:
+        return (bisect_right(self._segment_starts, word) or 1) - 1
 
     def _is_tight(self, first: int, last: int) -> bool:
         """Whether only a few modifiers stand between two words."""
@@ -103,7 +113,9 @@ class Subjects:
     def _group(self, sites: list[Match]) -> list[Subject]:
         lists: list[list[Match]] = []
         for site in sites:
-            if lists and self._is_list_gap(lists[-1][-1].last, site.first):
+            if lists and (
+                self._is_list_gap(lists[-1][-1].last, site.first) or self._is_further_site(lists[-1], site)
+            ):
                 lists[-1].append(site)
             else:
                 lists.append([site])
@@ -142,6 +154,35 @@ class Subjects:
         if len(unknown) == 1 and unknown[0] in rules.prepositions:
             return "," not in gap  # "in the ureter or within the bladder"
         return len(unknown) <= 2 and all(word.isalpha() and word not in rules.own_words for word in unknown)
+
+    def _is_further_site(self, listed: list[Match], site: Match) -> bool:
+        """Whether nothing is said of a later structure, so that it shares the finding before the list.
+
+        As in "plaque in the aorta, in its branches and in the coronary arteries".
+        """
+        rules, words, first = self._rules, self._words, listed[-1].last
+        if site.first - first > _NEAR or self._first_mark > listed[0].first or self._is_landmark(site.first):
+            return False
+        gap = [word for word in words[first : site.first] if word not in rules.filler_words]
+        segments = self._segments[self._index_at(first - 1) + 1 : self._index_at(site.first) + 1]
+        if (gap and not segments) or any(s.triggers or not s.joint <= rules.list_words for s in segments):
+            return False
+        end = min(self.segment_at(site.first).last, site.last + _NEAR)
+        has_verb = not rules.verbs.isdisjoint(words[first : end + 2])  # with a "there is" that follows
+        return not has_verb and self._marks.isdisjoint(range(first, end))
+
+    def is_place_of(self, match: Match, subject: Subject) -> bool:
+        """Whether the sentence puts the finding at `match` in `subject`, and does not just name both."""
+        words, rules = self._words, self._rules
+        if not rules.disease_nouns.isdisjoint(words[subject.last : subject.last + 1]):
+            return False  # "an effusion from renal failure"
+        own, other = self._index_at(match.first), self._index_at(subject.first)
+        if other == own + 1 and self._marks.isdisjoint(range(match.last, subject.last)):
+            return not rules.with_words.isdisjoint(
+                self._segments[other].joint
+            )  # "with smooth edges in the breast"
+        is_aside = other == own - 1 and "(" in self._segments[own].joint
+        return other == own or is_aside or (other == 0 and words[0] in rules.prepositions)
 
     def _clause_break(self, sites: list[Match]) -> int:
         """Where a seeming list is two clauses: "there is a cyst in the liver and the spleen is normal"."""

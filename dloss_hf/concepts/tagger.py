@@ -7,13 +7,20 @@ from itertools import pairwise
 
 from dloss_hf.concepts.comparisons import comparing_words
 from dloss_hf.concepts.context import Context
-from dloss_hf.concepts.headings import FINDINGS, HISTORY, NOT_FINDINGS, Heading, find_headings
+from dloss_hf.concepts.headings import (
+    FINDINGS,
+    HISTORY,
+    NOT_FINDINGS,
+    Heading,
+    find_headings,
+    opens_description,
+)
 from dloss_hf.concepts.lexicon import Lexicon
 from dloss_hf.concepts.markup import PlainText
 from dloss_hf.concepts.mention import PRESENT, UNCERTAIN, Mention
 from dloss_hf.concepts.sentence_tagger import tag_sentence
 from dloss_hf.concepts.sentences import sentence_cuts
-from dloss_hf.concepts.words import TOKEN
+from dloss_hf.concepts.words import MINUS, TOKEN
 
 _BLANK_LINE = re.compile(r"\n[ \t\r]*\n")
 
@@ -25,8 +32,11 @@ class _Words:
         self._plain, self._lexicon = PlainText(written), lexicon
         self.text = self._plain.text
         self.tokens = list(TOKEN.finditer(self.text))
-        self.words = [lexicon.rules.fold(token.group()) for token in self.tokens]
-        self.starts = [token.start() for token in self.tokens]
+        self.words = list(map(lexicon.rules.fold, map(re.Match.group, self.tokens)))
+        self.starts = list(map(re.Match.start, self.tokens))
+        for at, word in enumerate(self.words) if "-" in self.words else ():
+            if word == "-" and self.text[self.starts[at] - 1 : self.starts[at]].isalnum():
+                self.words[at] = MINUS
 
     def span(self, first: int, last: int) -> tuple[int, int]:
         """Where the words stand in the report as written."""
@@ -57,8 +67,9 @@ def tag_text(written: str, lexicon: Lexicon, organ: str | None = None) -> list[M
             context, section = Context(default), None
         elif follows_text and section != HISTORY:
             section = None  # findings often follow the technique or comparison with no heading of their own
-        elif follows_text and not findings_ahead and "\n" in text[previous_end : starts[first]]:
-            section = None
+        elif follows_text and not findings_ahead:
+            ends = "\n" in text[previous_end : starts[first]] or opens_description(words[first:last], rules)
+            section = None if ends else section
         while waiting and waiting[-1].start <= starts[last - 1]:
             heading = waiting.pop()
             sites = [] if heading.section else lexicon.sites.find(rules.words(heading.name))

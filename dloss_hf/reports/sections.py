@@ -4,8 +4,9 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from dloss_hf.concepts.headings import HISTORY, Heading, find_headings
+from dloss_hf.concepts.headings import HISTORY, Heading, find_headings, opens_description
 from dloss_hf.concepts.markup import PlainText
+from dloss_hf.concepts.mention import NORMAL
 from dloss_hf.concepts.rules import Rules
 from dloss_hf.concepts.sentences import sentence_spans
 from dloss_hf.concepts.vocabulary import ConceptVocabulary
@@ -75,10 +76,9 @@ def _resumes_findings(sentence: str, section: str, vocabulary: ConceptVocabulary
     if section != HISTORY:
         return False
     # A history may list diseases too, but it does not describe organs.
-    words = vocabulary.rules.words(sentence)
-    describes = words[:1] in (("the",), ("there",)) and "patient" not in words
-    mentions = vocabulary.tag(sentence)
-    return bool(mentions) and (describes or any(mention.concept == "normal" for mention in mentions))
+    concepts = {mention.concept for mention in vocabulary.tag(sentence)}
+    rules = vocabulary.rules
+    return NORMAL in concepts or (bool(concepts) and opens_description(rules.words(sentence), rules))
 
 
 def _about_this_study(sentence: str, vocabulary: ConceptVocabulary) -> str:

@@ -5,20 +5,24 @@ near 1 whether or not the model would ever have begun the word.
 """
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
+from itertools import chain
 
 from dloss_hf.concepts.vocabulary import ConceptVocabulary
+from dloss_hf.concepts.words import MARKS, UNSPACED
 from dloss_hf.targets.token_text import TokenText
 
 Concept = tuple[str, str]
 
-_WORD = re.compile(r"[^\W_]+")
+_WORD = re.compile(rf"(?:[^\W_]|[{MARKS}]|{UNSPACED.pattern})+")
 _FUNCTION_WORDS = frozenset(
     """a all also am an and any are as at be been but by can do for from had has have he her his if in into
     is it its may me my no non nor not of off on onto or other our out over per she so than that the their
-    there these this to under up upon us was we were where which with within without""".split()  # noqa: SIM905
+    there these this to under up upon us was we were where which with within without
+    不 无 未 非 的 和 及 或 有 见 左 右 双 两 侧 性 の と な""".split()  # noqa: SIM905
 )
+_MANY_CHARACTERS = 2_000
 _BARE_PREFIXES = frozenset({"de", "re", "un"})
 _VAGUE_WORDS = frozenset({"appearance", "area", "change", "changes", "disease", "process", "sign", "status"})
 _MODIFIERS = frozenset(
@@ -40,6 +44,9 @@ def distinctive_ids(text: TokenText, vocabulary: ConceptVocabulary) -> dict[Conc
                 users[word.lower()].add(concept)
 
     typed = sorted({word for listed in phrases.values() for words in listed for word in words})
+    # A tokenizer that lacks a Chinese character spells its bytes, and some of those start thousands.
+    characters = list(map(chr, range(0x4E00, 0xA000))) if any(map(UNSPACED.match, typed)) else []
+    uses = Counter(chain.from_iterable(text.encode_all([lead + c for c in characters for lead in ("", " ")])))
     spelled = [(word, spelling) for word in typed for spelling in _spellings(word)]
     encodings: dict[str, dict[str, list[int]]] = defaultdict(dict)
     words_that_start: dict[tuple[int, ...], set[str]] = defaultdict(set)
@@ -47,9 +54,10 @@ def distinctive_ids(text: TokenText, vocabulary: ConceptVocabulary) -> dict[Conc
     for (word, spelling), ids in zip(
         spelled, text.encode_all([spelling for _, spelling in spelled]), strict=True
     ):
-        ids = [token for token in ids if text.piece(token).strip()]
+        ids = [token for token in ids if text.piece(token).strip() and uses[token] < _MANY_CHARACTERS]
         encodings[word][spelling] = ids
-        for later in ids[1:]:
+        # Without spaces, a word's first piece goes on from the text before it, as its later ones do.
+        for later in ids if UNSPACED.match(word) else ids[1:]:
             words_that_go_on[later].add(word.lower())
         for length in range(1, len(ids) + 1):
             words_that_start[tuple(ids[:length])].add(word.lower())
@@ -68,19 +76,22 @@ def distinctive_ids(text: TokenText, vocabulary: ConceptVocabulary) -> dict[Conc
 
     taken_by: dict[int, str] = {}
 
-    def is_vague(token: int, concept: Concept) -> bool:
+    def is_vague(token: int, word: str, concept: Concept) -> bool:
         piece = text.piece(token).strip().lower()
         # "ax" would tell "hemothorax" apart, but is certain at the end of "no pneumothorax".
         is_inside_another = any(concept not in users[rival] for rival in words_that_go_on[token])
-        return is_inside_another or len(piece) < 2 or piece in _BARE_PREFIXES
+        is_letter = len(piece) < 2 and not UNSPACED.match(word)
+        return is_inside_another or is_letter or piece in _BARE_PREFIXES
 
     def telling_piece(word: str, ids: list[int], concept: Concept) -> int | None:
-        def rank(index: int) -> tuple[bool, ...]:
+        def rank(index: int) -> tuple[int, ...]:
             is_taken = concept not in users[taken_by.get(ids[index], word)]
             is_shared = any(
                 concept not in users[rival] for rival in words_that_start[tuple(ids[: index + 1])]
             )
-            return is_vague(ids[index], concept), is_taken, is_shared
+            holders = words_that_go_on[ids[index]] if UNSPACED.match(word) else ()
+            rivals = sum(concept not in users[rival] for rival in holders)
+            return is_vague(ids[index], word, concept), is_taken, rivals, is_shared, uses[ids[index]]
 
         usable = [
             index
@@ -100,7 +111,7 @@ def distinctive_ids(text: TokenText, vocabulary: ConceptVocabulary) -> dict[Conc
             token = telling_piece(word.lower(), ids, concept)
             # A vague piece is better than none for a concept's main name, but not for a synonym or capitals.
             is_needed = place == 0 and (word.isupper() or not spelling.isupper())
-            if token is not None and (is_needed or not is_vague(token, concept)):
+            if token is not None and (is_needed or not is_vague(token, word, concept)):
                 chosen[concept].add(token)
                 taken_by.setdefault(token, word.lower())
     return chosen
