@@ -22,7 +22,7 @@ from dloss_hf.targets.label_files import VocabularySource
 
 DatasetRow = Mapping[str, Any]
 
-_LOGGED = (*TITLES, "empty_share", "distinct_share", "commonest_share")
+_LOGGED = (*TITLES, "empty_share", "distinct_share", "commonest_share", "prior_study_share")
 _QUICK_METRICS = ("bleu4", "rouge_l", "cider")
 _ROWS = "the validation rows"
 

@@ -83,7 +83,11 @@ def data_warnings(studies: int, findings: FindingScorer | None, with_cider: bool
 
 
 def model_warnings(
-    run: RunReports, scores: Mapping[str, Any], constant: Mapping[str, float], studies: int
+    run: RunReports,
+    scores: Mapping[str, Any],
+    overstated: Sequence[Mapping[str, Any]],
+    constant: Mapping[str, float],
+    studies: int,
 ) -> list[str]:
     warnings = []
     if studies >= _LEAST_STUDIES_TO_COLLAPSE and (collapse := _collapse(run, scores["commonest_share"])):
@@ -92,6 +96,12 @@ def model_warnings(
         warnings.append(
             f"{scores['empty_share']:.1%} of the outputs are empty. They score 0 and stay in every mean."
         )
+    if overstated:
+        counts = [
+            f"{one['concept']} ({one['organ']}) in {one['stated']:,} reports against {one['support']:,}"
+            for one in overstated
+        ]
+        warnings.append(f"Findings are stated far more often than the truth has them: {listed(counts)}.")
     beaten = [TITLES[metric] for metric, value in constant.items() if value > scores[metric]]
     if beaten and studies >= FEW_STUDIES:
         warnings.append(f"A constant report, which ignores the image, scores higher on {listed(beaten)}.")

@@ -75,5 +75,6 @@ def _result(scored: Scored) -> dict[str, Any]:
         **scored.scores[0],
         "constant": scored.constant,
         **scored.breakdown(slice(1)),
+        **({"overstated": scored.overstated[0]} if scored.finding_scorer else {}),
         "warnings": scored.warnings + scored.model_warnings(0),
     }

@@ -34,7 +34,8 @@ class FindingReader:
             raise DlossError(f"There is no finding to score in {vocabulary.name!r}, apart from {NORMAL!r}.")
         self._numbers = {finding: number for number, finding in enumerate(self.findings)}
         self._statuses = {"present", "uncertain"} if uncertain == "present" else {"present"}
-        self.stated = cache(self._read)
+        self.mentions = cache(self._mentions)
+        self.compares = cache(lambda text: bool(vocabulary.comparison_spans(text)))
 
     def organs(self, run: RunReports) -> list[str]:
         """Each row's organ as the vocabulary spells it; "" for a whole report."""
@@ -47,11 +48,17 @@ class FindingReader:
                     raise DlossError(f"{report.where}: {error}") from error
         return [spellings[report.organ] for report in run.reports]
 
-    def _read(self, text: str, organ: str) -> tuple[Stated, ...]:
-        return tuple(
-            Stated(self._numbers[mention.organ, mention.concept], mention.start, mention.end)
+    def stated(self, text: str, organ: str) -> list[Stated]:
+        """The mentions of the findings that are scored."""
+        return [
+            Stated(self._numbers[finding], start, end)
+            for finding, start, end in self.mentions(text, organ)
+            if finding in self._numbers
+        ]
+
+    def _mentions(self, text: str, organ: str) -> list[tuple[Finding, int, int]]:
+        return [
+            ((mention.organ, mention.concept), mention.start, mention.end)
             for mention in self.vocabulary.tag(text, organ or None)
-            if mention.status in self._statuses
-            and organ in ("", mention.organ)
-            and (mention.organ, mention.concept) in self._numbers
-        )
+            if mention.status in self._statuses and organ in ("", mention.organ) and mention.concept != NORMAL
+        ]

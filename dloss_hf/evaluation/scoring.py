@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from dloss_hf.concepts.vocabulary import as_vocabulary
-from dloss_hf.evaluation import controls
+from dloss_hf.evaluation import controls, invented
 from dloss_hf.evaluation.finding_reader import FindingReader
 from dloss_hf.evaluation.findings import FindingScorer
 from dloss_hf.evaluation.metric_names import DEFAULT_METRICS, text_metrics
@@ -72,6 +72,7 @@ class Scored:
     scores: list[dict[str, float]]
     constant: dict[str, float]
     finding_scorer: FindingScorer | None
+    overstated: list[list[dict[str, Any]]]
     warnings: list[str]
     groups: dict[str, "Scored"] = field(default_factory=dict)
     not_computed: dict[str, str] = field(default_factory=dict)
@@ -82,7 +83,8 @@ class Scored:
         return self.finding_scorer.breakdown([statistics[-1] for statistics in self.statistics[runs]])
 
     def model_warnings(self, run: int) -> list[str]:
-        return controls.model_warnings(self.runs[run], self.scores[run], self.constant, self.studies)
+        own = self.runs[run], self.scores[run], self.overstated[run]
+        return controls.model_warnings(*own, self.constant, self.studies)
 
 
 def score_runs(runs: list[RunReports], plan: ScoringPlan) -> Scored:
@@ -138,9 +140,12 @@ def _score(
             run_statistics.append(findings.statistics(run))
         constant["finding_f1"] = findings.best_constant_f1()
     scores = [_overall(one) | controls.variety(run) for run, one in zip(runs, statistics, strict=True)]
+    for run, own in zip(runs, scores, strict=True):
+        own |= invented.prior_study_shares(run, findings) if findings else {}
+    overstated = [invented.overstated(run, findings) if findings else [] for run in runs]
     studies = len(set(runs[0].study_names()))
     warnings = controls.data_warnings(studies, findings, "cider" in scores[0])
-    return Scored(runs, studies, statistics, scores, constant, findings, warnings)
+    return Scored(runs, studies, statistics, scores, constant, findings, overstated, warnings)
 
 
 def _overall(statistics: Iterable[Statistics]) -> dict[str, float]:

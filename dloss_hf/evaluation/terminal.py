@@ -18,6 +18,8 @@ _VARIETY = {
     "distinct_share": "Share of reports that are distinct",
     "commonest_share": "Share of the commonest report",
     "empty_share": "Share of empty outputs",
+    "prior_study_share": "Share that compare with an earlier study",
+    "reference_prior_study_share": "The same among the references",
 }
 
 
@@ -32,7 +34,7 @@ def print_evaluation(result: Result) -> None:
             for name in TITLES
             if name in part
         ]
-        variety = [[label, _score(part[name]), ""] for name, label in _VARIETY.items()]
+        variety = [[label, _score(part[name]), ""] for name, label in _VARIETY.items() if name in part]
         distinct = ["Distinct reports", f"{part['distinct_reports']:,}", ""]
         print_table(title, ["Metric", "Score", "Constant report"], [*scores, distinct, *variety])
     concepts = result.get("per_concept", [])
@@ -62,7 +64,9 @@ def print_comparison(result: Result) -> None:
         ]
         sides = [part["baseline"], part["candidate"]]
         rows.append(["Distinct reports", *(f"{side['distinct_reports']:,.0f}" for side in sides)])
-        rows.append(["Empty outputs, %", *(points(side["empty_share"]) for side in sides)])
+        for label, name in [("Empty outputs", "empty_share"), ("Cite a prior study", "prior_study_share")]:
+            if name in sides[0]:
+                rows.append([f"{label}, %", *(points(side[name]) for side in sides)])
         print_table(title, headings, rows)
         print(part["verdict"]["headline"], *part["verdict"]["details"], "", sep="\n")
     _print_not_computed(result)

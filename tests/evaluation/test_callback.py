@@ -95,6 +95,13 @@ def test_collapse_is_said_once_without_the_text(tmp_path, caplog):
     assert "unremarkable" not in caplog.text
 
 
+def test_an_invented_finding_and_invented_comparisons_are_reported(tmp_path, caplog):
+    rows = [{"text": "The lungs are clear."}] * 16
+    trainer = add_scores(toy_trainer(tmp_path), rows, lambda _, batch: ["Stable pneumothorax."] * len(batch))
+    assert trainer.evaluate()["eval_prior_study_share"] == 1
+    assert "pneumothorax (pleura) in 16 reports against 0" in caplog.text
+
+
 def test_the_deciding_text_metric_is_added(tmp_path):
     trainer = add_scores(toy_trainer(tmp_path, metric_for_best_model="eval_rouge_l"), metrics="none")
     assert trainer.evaluate()["eval_rouge_l"] == 1
