@@ -34,9 +34,10 @@ def interval_text(ends: list[float] | None) -> str:
 
 
 def titled_groups(result: Mapping[str, Any]) -> list[tuple[str, Any]]:
-    """Each group's results under its name, or under its number if the name could be a report."""
+    """Each group's results under its name, or under its number if the column seems to hold reports."""
+    are_names = all(is_name(name, NAME_WORDS) for name in result["groups"])
     return [
-        (printable(name) if is_name(name, NAME_WORDS) else f"Group {number}", group)
+        (printable(name) if are_names else f"Group {number}", group)
         for number, (name, group) in enumerate(result["groups"].items(), 1)
     ]
 

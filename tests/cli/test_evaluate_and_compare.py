@@ -63,3 +63,11 @@ def test_the_page_never_replaces_an_input(files, capsys):
 def test_a_missing_file_is_one_line(tmp_path, capsys):
     assert main(["evaluate", str(tmp_path / "none.jsonl"), "--json"]) == 1
     assert capsys.readouterr() == ("", f"dloss-hf evaluate: {tmp_path / 'none.jsonl'} does not exist.\n")
+
+
+def test_a_groups_name_cannot_steer_the_terminal(tmp_path, capsys):
+    path = write_rows(tmp_path / "f.jsonl", [row | {"site": "\x1b[2JA"} for row in noisy_rows(2, 1, 0)])
+    assert main(["evaluate", path, "--metrics", "rouge_l", "--group-by", "site"]) == 0
+    printed = "".join(capsys.readouterr())
+    assert r"\x1b[2JA. Studies: 2" in printed
+    assert "\x1b" not in printed
