@@ -10,6 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from dloss_hf.data.examples import ExampleLike
 from dloss_hf.files.errors import DlossError
+from dloss_hf.files.table_cells import shown_cell
 from dloss_hf.imaging.store import FeatureStore
 from dloss_hf.models.prompts import ORGAN_PROMPT, REPORT_PROMPT
 from dloss_hf.models.report.config import ReportConfig
@@ -85,7 +86,7 @@ class ReportCollator:
         return batch
 
     def _row(self, example: ExampleLike, features: torch.Tensor, training: bool) -> dict[str, list[Any]]:
-        name = f"The example {example['id']!r}" if "id" in example else "An example"
+        name = f"The example {shown_cell(example['id'])}" if "id" in example else "An example"
         if features.ndim != 2 or not len(features) or features.shape[1] != self._config.feature_size:
             raise DlossError(
                 f"{name} has features of shape {list(features.shape)}, but the model reads [vectors, "
