@@ -4,6 +4,7 @@ Example: `table, model = samples.chest_xrays("data", studies=200), samples.tiny_
 """
 
 import csv
+import os
 from collections.abc import Callable
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -44,7 +45,7 @@ def _draw_chest_xrays(folder: Path, studies: int) -> None:
 def _sample(folder: str | Path, name: str, size: int, write: Callable[[Path, int], object]) -> Path:
     """Fills a new or empty folder, whole or not at all. One that holds this very sample is left as it is."""
     require(isinstance(size, int) and size > 0, f"studies must be a whole number, 1 or more, not {size!r}.")
-    folder, mark = Path(folder).expanduser(), {"sample": name, "size": size}
+    folder, mark = Path(os.path.expanduser(folder)), {"sample": name, "size": size}
     if (folder / _MARKER).is_file() and read_versioned(folder / _MARKER, "sample", 1) == mark:
         return folder
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):

@@ -85,6 +85,6 @@ class Run:
         options = GenerateOptions(
             split=split,
             decoding=Decoding(self.set_up.batch_size, self.set_up.max_new_tokens),
-            features=str(self.features) if config.reads_features else None,
+            features=self.features if config.reads_features else None,
         )
         generate(self.model, self.table, self.folder / f"{split}.jsonl", options)

@@ -2,9 +2,8 @@
 
 import sys
 from contextlib import redirect_stdout
-from pathlib import Path
 
-from dloss_hf.cli.parsing import CommandParser
+from dloss_hf.cli.parsing import CommandParser, user_path
 
 
 def run(argv: list[str]) -> None:
@@ -13,7 +12,9 @@ def run(argv: list[str]) -> None:
         description="Draw small images with rare findings, train one tiny vision-language model with and "
         "without Diagnostic Loss, and compare their reports. Nothing is downloaded.",
     )
-    parser.add_argument("--out", default="demo-output", metavar="DIR", help="default: demo-output")
+    parser.add_argument(
+        "--out", type=user_path, default="demo-output", metavar="DIR", help="default: demo-output"
+    )
     parser.add_argument("--steps", type=int, default=300, metavar="N", help="in each arm (default: 300)")
     parser.add_argument("--seed", type=int, default=0, help="of the data and the model (default: 0)")
     flags = parser.parse_args(argv)
@@ -43,4 +44,4 @@ def run(argv: list[str]) -> None:
     print(f"\n{comparison['verdict']['headline']}")
     print("This is one short run on drawings, and says nothing about real X-rays.")
     print("Another --seed can reverse the result, and both arms find more with more --steps.")
-    print(f"The full comparison: {Path(flags.out, PAGE).expanduser()}")
+    print(f"The full comparison: {flags.out / PAGE}")

@@ -51,8 +51,9 @@ def run(argv: list[str]) -> None:
     )
 
     from dloss_hf.imaging.embedder import Embedder
-    from dloss_hf.workflows.embed.job import embed_missing
+    from dloss_hf.workflows.embed.job import check_settings_apply, embed_missing
 
+    check_settings_apply(vars(flags), settings, scans)
     embedder = Embedder(settings, device=flags.device, trust_remote_code=flags.trust_remote_code)
     result = embed_missing(scans, embedder, flags.out, replace_changed=flags.replace_changed)
     skipped = f" Rows with no file, skipped: {without_file:,}." if without_file else ""

@@ -2,7 +2,7 @@
 
 import argparse
 
-from dloss_hf.cli.parsing import CommandParser
+from dloss_hf.cli.parsing import CommandParser, user_path
 from dloss_hf.workflows.options import Columns, given_for
 
 
@@ -16,17 +16,23 @@ def _parser() -> argparse.ArgumentParser:
     add("--model", required=True, metavar="DIR", help="the output of train, a checkpoint in it, or a Hub id")
     add("--data", required=True, nargs="+", action="extend", metavar="TABLE", help="scans; may be repeated")
     add("--out", required=True, metavar="NAME.jsonl")
-    add("--split", help="train, validation, test or all; default: test if the table marks any, else all")
+    add("--split", help="train, validation, test or all; default: test, or else all but the training rows")
     add("--limit", type=int, metavar="N", help="only the first N scans")
     add("--keep-columns", nargs="+", action="extend", metavar="NAME", help="columns to copy into the output")
-    add("--features", metavar="DIR", help="a feature store to read and add to; default: a temporary one")
-    add("--skip-bad-scans", action="store_true", help="go on without the scans that have no features")
+    add(
+        "--features",
+        type=user_path,
+        metavar="DIR",
+        help="a feature store to read and add to; default: a temporary one",
+    )
+    add("--encoder", help="where a local encoder is, if it has moved or the model is from the Hub")
+    add("--skip-bad-scans", action="store_true", help="go on without the scans that cannot be read")
     add("--base-model", metavar="MODEL", help="where the frozen base is, if it has moved since training")
     add("--trust-remote-code", action="store_true", help="run code that the model names")
     parser.add_settings(Columns, "columns (the names given in training are tried first)")
     add = parser.add_argument_group("decoding").add_argument
     add("--batch-size", type=int, metavar="N", help="default: 16")
-    add("--max-new-tokens", type=int, metavar="N", help="default: 256")
+    add("--max-new-tokens", type=int, metavar="N", help="default: enough for training's longest report")
     add("--num-beams", type=int, metavar="N", help="default: 1, which is greedy")
     add("--no-repeat-ngram-size", type=int, metavar="N", help="forbid repeats of N tokens; default: off")
     return parser

@@ -15,9 +15,15 @@ def run(argv: list[str]) -> None:
 
     from dloss_hf.workflows.train.job import train
 
-    trainer = train(config).trainer
+    run = train(config)
+    trainer = run.trainer
     if trainer.is_world_process_zero():
         folder = trainer.args.output_dir
         if trainer.args.push_to_hub:
             print(f"Pushed to {trainer.hub_model_id}.")
-        print(f"Saved to {folder}. Next: dloss-hf generate --model {folder} --data TABLE --out reports.jsonl")
+        done = (
+            f"{folder} holds this run, finished, and is left as it is"
+            if run.start.is_finished
+            else f"Saved to {folder}"
+        )
+        print(f"{done}. Next: dloss-hf generate --model {folder} --data TABLE --out reports.jsonl")

@@ -1,5 +1,6 @@
 """`dloss-hf tune`: search loss settings on the validation split."""
 
+import argparse
 from collections.abc import Iterable
 from typing import Any
 
@@ -25,11 +26,12 @@ def _parser() -> CommandParser:
         metavar="NAME=A,B",
         help="loss settings and their values; default: the recipe's two main weights, times 0.3, 1 and 3",
     )
-    add("--seeds", nargs="+", type=int, metavar="N", help="each setting trains once a seed; default: --seed")
+    add("--seeds", nargs="+", action="extend", type=int, metavar="N", help="a run for each; default: --seed")
     add("--metric", help="its mean over the seeds picks the best; default: finding_f1_earned")
     add("--metrics", action="append", metavar="A,B", help=f"to compare; default: {','.join(DEFAULT_METRICS)}")
     add("--labels", metavar="TABLE", help="ids and 0/1 finding columns, as the truth to score against")
-    add("--max-new-tokens", type=int, metavar="N", help="of a report; default: 256")
+    add("--max-new-tokens", type=int, metavar="N", help="of a report; default: as in generate")
+    add("--text", action=argparse.BooleanOptionalAction, help="put patients' reports and ids into the page")
     add("--dry-run", action="store_true", help="list the unfinished runs, and stop")
     return parser
 
@@ -52,6 +54,7 @@ def run(argv: list[str]) -> None:
     from dloss_hf.models.generation import Decoding
     from dloss_hf.workflows.tune.search import Search, TuneOptions
 
+    require(not (flags.seeds and "seed" in flags), "Give --seed or --seeds, not both.")
     given = vars(flags) | {"grid": parse_grid(flags.grid or ())}
     decoding = Decoding(**given_for(Decoding, given))
     search = Search(config, TuneOptions(**given_for(TuneOptions, given), decoding=decoding))
@@ -66,4 +69,4 @@ def run(argv: list[str]) -> None:
         print_ranking(results)
         print_comparison(results["comparison"])
         print_warnings(results["comparison"])
-        print(f"Wrote {search.folder.best_config}, {search.folder.page} and {search.folder.results}.")
+        print(f"Wrote {search.out.best_config}, {search.out.page} and {search.out.results}.")

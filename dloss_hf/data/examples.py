@@ -1,5 +1,6 @@
 """One scan and its report, or one organ of them, as the commands train on it or write a report for it."""
 
+import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TypedDict
@@ -14,6 +15,7 @@ class Example(TypedDict, total=False):
     """A plain dict, as Trainer's datasets hold. The keys from `organ` on exist only where they are known."""
 
     id: str  # the scan's, unique across tables
+    key: str  # a hash of its id, scans, report and split as typed, by which `generate` knows it again
     label_ids: tuple[str, str]  # its id and its study's as they were typed, to look up in a label file
     study: str  # unique across tables
     patient: str
@@ -41,6 +43,10 @@ def naming_row(example: Example) -> Iterator[None]:
         yield
     except DlossError as error:
         raise DlossError(f"{example['where']}: {error}") from error
+
+
+def short_hash(*values: object) -> str:
+    return hashlib.sha256(ascii(values).encode()).hexdigest()[:16]
 
 
 def first_scans(examples: Sequence[Example], limit: int | None) -> list[Example]:

@@ -1,17 +1,19 @@
 """Reading tables of scans and reports into examples."""
 
+import os
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 from dloss_hf.data.columns import Columns
-from dloss_hf.data.examples import Example
-from dloss_hf.data.scan_cells import scan_paths
+from dloss_hf.data.examples import Example, naming_row, short_hash
+from dloss_hf.data.scan_cells import mask_path, scan_paths
 from dloss_hf.data.splits import read_split
 from dloss_hf.files.errors import DlossError
+from dloss_hf.files.table_cells import is_empty
 from dloss_hf.files.table_columns import (
     MASK_COLUMNS,
     PATIENT_COLUMNS,
@@ -21,8 +23,11 @@ from dloss_hf.files.table_columns import (
 )
 from dloss_hf.files.tables import Row, Table, open_table
 from dloss_hf.imaging.feature_files import FEATURE_SUFFIXES
+from dloss_hf.reports.carried_columns import PLACEHOLDER, column_or_pattern
+from dloss_hf.reports.corpus import report_text
+from dloss_hf.reports.organ_rows import check_length
+from dloss_hf.targets.row_columns import ROW_COLUMNS
 
-_LABEL_COLUMNS = ("supported", "unsupported", "sample_weight")
 _USUAL_NAMES = {
     "id_column": SCAN_ID_COLUMNS,
     "text_column": (*TEXT_COLUMNS, "reference"),
@@ -41,11 +46,11 @@ class ExampleReader:
     quoted: Sequence[str] = ()  # columns to keep beside the usual ones
     needs_text: bool = True
     has_store: bool = False  # whether features may be looked up by id, for a table that names no scans
-    trained_on: Mapping[str, str] = field(default_factory=dict)  # column names to try before the usual ones
+    trained_on: Mapping[str, Any] = field(default_factory=dict)  # column names to try before the usual ones
     skipped: Counter[str] = field(default_factory=Counter)
 
     def read(self, paths: Sequence[str | Path]) -> list[Example]:
-        paths = [Path(path).expanduser() for path in paths]  # No shell has read a YAML file's paths.
+        paths = [Path(os.path.expanduser(path)) for path in paths]  # No shell has read a YAML file's paths.
         if len({Path(path).resolve() for path in paths}) < len(paths):
             raise DlossError("--data names one table twice. Give each once.")
         stems = [Path(path).stem for path in paths]
@@ -60,15 +65,24 @@ class ExampleReader:
         return examples
 
     def _read_table(self, source: str, path: str | Path) -> list[Example]:
-        required = [name for name in asdict(self.columns).values() if name]
-        usual = [*self.trained_on.values(), *_USUAL_NAMES["image_column"], *_USUAL_NAMES["text_column"]]
+        required = column_names(asdict(self.columns).values())
+        usual = [*column_names(self.trained_on.values()), *SCAN_COLUMNS, *_USUAL_NAMES["text_column"]]
         table = open_table(path, required=required, usual=usual)
-        names = self._column_names(table)
+        names, texts = self._column_names(table)
         quoted_columns = {name: table.column(name) for name in self.quoted}
         examples = []
         for position, row in enumerate(table, 1):
             example = _example(table, row, names, source, position)
             example["quoted"] = {name: row.text(column) for name, column in quoted_columns.items()}
+            with naming_row(example):
+                example["text"] = report_text(row, texts)
+                for cell in example["quoted"].values():
+                    check_length(cell)
+            if names["organ"] and texts and row.text(texts[0]) in ("None", "None."):
+                example["text"] = row.text(texts[0])  # as in "Lymph nodes: None."
+            typed = row.values.get(names["image_column"] or "")
+            scans = typed if isinstance(typed, str) else [*map(os.path.basename, example["images"])]
+            example["key"] = short_hash(example["id"], scans, example["text"], example["split"])
             examples.append(example)
         _number_repeated_ids(examples)
         _share_reports(examples)
@@ -76,11 +90,22 @@ class ExampleReader:
         self.skipped.update(cause for cause in causes if cause)
         return [example for example, cause in zip(examples, causes, strict=True) if not cause]
 
-    def _column_names(self, table: Table) -> dict[str, str | None]:
-        names = {}
+    def _column_names(self, table: Table) -> tuple[dict[str, str | None], list[str]]:
+        """The column, or pattern of paths, for each role, and all the columns that make up a report."""
+        found: dict[str, list[str]] = {}
         for role, given in asdict(self.columns).items():
-            guesses = [name for name in (self.trained_on.get(role), *_USUAL_NAMES.get(role, ())) if name]
-            names[role] = table.column(given) if given else table.find(*guesses)
+            trained = self.trained_on.get(role)
+            chosen = given or (trained if all(map(table.find, column_names([trained]))) else None)
+            names = _listed(chosen or table.find(*_USUAL_NAMES.get(role, ())))
+            is_path = role in ("image_column", "mask_column")
+            found[role] = [
+                column_or_pattern(table, name) if is_path else table.column(name) for name in names
+            ]
+        return self._checked(table, {role: next(iter(own), None) for role, own in found.items()}), list(
+            dict.fromkeys(found["text_column"])
+        )
+
+    def _checked(self, table: Table, names: dict[str, str | None]) -> dict[str, str | None]:
         if names["image_column"] and names["image_column"] == names["text_column"]:
             raise DlossError(
                 f"{table.path}: the column {names['text_column']!r} cannot hold both scans and reports. "
@@ -92,7 +117,7 @@ class ExampleReader:
         for role, needed in needs.items():
             if needed:
                 names[role] = names[role] or column_for(table, role, _USUAL_NAMES[role])
-        return names | {key: table.find(key) for key in ("organ", *_LABEL_COLUMNS)}
+        return names | {key: table.find(key) for key in ROW_COLUMNS}
 
     def _cause_to_skip(self, example: Example, names: Mapping[str, str | None]) -> str | None:
         if names["image_column"] and not example["images"]:
@@ -104,10 +129,19 @@ class ExampleReader:
         return None
 
 
+def column_names(flags: Iterable[Any]) -> list[str]:
+    """The columns that these flags' values name. A pattern of paths is none."""
+    return [name for value in flags for name in _listed(value) if not PLACEHOLDER.search(name)]
+
+
+def _listed(value: str | list[str] | None) -> list[str]:
+    return [value] if isinstance(value, str) else value or []
+
+
 def column_for(table: Table, role: str, names: Sequence[str]) -> str:
     """The first of `names` that the table has. If it has none, the error names the flag for `role`."""
     try:
-        return table.column(table.find(*names) or names[0])
+        return column_or_pattern(table, table.find(*names) or names[0])
     except DlossError as error:
         raise DlossError(f"{error} Name the one to use with --{role.replace('_', '-')}.") from None
 
@@ -127,8 +161,6 @@ def _example(table: Table, row: Row, names: Mapping[str, str | None], source: st
             raise DlossError(
                 f"{row.where}: the {names[role]!r} cell is empty. Fill it in, or remove the row."
             )
-    if isinstance(row.values.get(names["text_column"] or ""), list | dict):
-        raise DlossError(f"{row.where}: {names['text_column']!r} must hold text, not a list or an object.")
     identifier = cell("id_column") or str(position)
     example: Example = {
         "id": identifier,
@@ -139,14 +171,14 @@ def _example(table: Table, row: Row, names: Mapping[str, str | None], source: st
         "patient": re.sub(r"^(\d+)\.0$", r"\1", cell("patient_column")),
         "where": row.where,
         "split": read_split(cell("split_column"), row.where) if cell("split_column") else "",
-        "images": scan_paths(table, row, names["image_column"]),
-        "mask": str(table.resolve(cell("mask_column")).absolute()) if cell("mask_column") else "",
-        "text": cell("text_column"),
+        "images": scan_paths(table, row, names["image_column"], identifier),
+        "mask": mask_path(table, row, names["mask_column"], identifier),
     }
     if names["organ"]:
         example["organ"] = example["files_organ"] = cell("organ")
     # As the table holds them. `read_row_columns` parses them once the vocabulary is known.
-    labels = {key: row.values.get(column) for key in _LABEL_COLUMNS if (column := names[key])}
+    labels = {key: row.values[name] for key in ROW_COLUMNS[1:] if (name := names[key]) and name in row.values}
+    labels |= {side: [] for side in ("supported", "unsupported") if side in labels and is_empty(labels[side])}
     return cast(Example, example | labels)
 
 

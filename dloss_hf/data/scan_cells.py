@@ -4,25 +4,24 @@ import hashlib
 import io
 import os
 import tempfile
-from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from PIL import Image
 
-from dloss_hf.data.examples import Example
-from dloss_hf.files.errors import DlossError, reading
-from dloss_hf.files.progress import progress_if_slow
-from dloss_hf.files.table_cells import cell_text, listed_items, shown_cell
+from dloss_hf.files.errors import DlossError
+from dloss_hf.files.table_cells import cell_text, listed_items
 from dloss_hf.files.tables import Row, Table
+from dloss_hf.reports.carried_columns import filled_pattern
 
 MAX_IMAGES_PER_ROW = 64
 
 
-def scan_paths(table: Table, row: Row, column: str | None) -> list[str]:
-    """Absolute paths, none if the cell is empty."""
-    value = row.values.get(column or "")
+def scan_paths(table: Table, row: Row, column: str | None, identifier: str) -> list[str]:
+    """Absolute paths, none if the cell is empty. `column` may be a pattern such as "scans/{id}.png"."""
+    is_pattern = column and column not in table.columns
+    value = filled_pattern(str(column), row, identifier) if is_pattern else row.values.get(column or "")
     items = value if isinstance(value, list | tuple) else _listed(table, value)
     if len(items) > MAX_IMAGES_PER_ROW:
         raise DlossError(
@@ -31,19 +30,11 @@ def scan_paths(table: Table, row: Row, column: str | None) -> list[str]:
     return [os.path.abspath(path) for item in items if (path := _path(table, item))]
 
 
-def check_images(examples: Iterable[Example]) -> None:
-    """Reads each image's header, so that a file that is no image stops a run before its first step."""
-    first_row = {path: example["where"] for example in examples for path in example["images"]}
-    for path, where in progress_if_slow(first_row.items(), "Checking images"):
-        shown = f"{where}: {shown_cell(Path(path))}"
-        if not os.path.exists(path):
-            raise DlossError(
-                f"{shown} does not exist. Paths are relative to the table; --image-column names their column."
-            )
-        with reading(
-            shown, "cannot be opened as an image", "Give PNG, JPEG or TIFF; volumes need --encoder."
-        ):
-            Image.open(path).close()
+def mask_path(table: Table, row: Row, column: str | None, identifier: str) -> str:
+    cell = column and (
+        row.text(column) if column in table.columns else filled_pattern(column, row, identifier)
+    )
+    return str(table.resolve(cell).absolute()) if cell else ""
 
 
 def _listed(table: Table, value: Any) -> list[Any]:
@@ -62,10 +53,14 @@ def _path(table: Table, item: Any) -> Path | None:
     if isinstance(item, dict):
         item = item.get("bytes") or item.get("path")
     if isinstance(item, bytes):
-        path = Path(_scratch().name, hashlib.sha256(item).hexdigest())
+        path = scratch_folder() / hashlib.sha256(item).hexdigest()
         path.write_bytes(item)
         return path
     return table.resolve(cell_text(item)) if cell_text(item) else None
+
+
+def scratch_folder() -> Path:
+    return Path(_scratch().name)
 
 
 @cache

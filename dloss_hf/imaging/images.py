@@ -18,7 +18,7 @@ _DEEP_COLOUR = re.compile(r"(RGB[AX]?|LA);16([BLN])")  # how Pillow names such a
 _WHITE_IS_ZERO = 0
 
 
-def load_image(path: str | Path) -> Image.Image:
+def load_image(path: str | Path, *, is_only_checked: bool = False) -> Image.Image:
     """The picture in `path` as upright 8-bit RGB. A deeper one is stretched over its own range."""
     # Given a path in place of a stream, Pillow maps the file, and scrambles a TIFF that it has to turn.
     with reading(shown_cell(Path(path)), "is damaged, or is not an image", _FIX), open(path, "rb") as stream:
@@ -31,6 +31,10 @@ def load_image(path: str | Path) -> Image.Image:
         # A JPEG with a preview inside opens as a two-frame MPO, and its first frame is the picture.
         if getattr(image, "n_frames", 1) > 1 and image.format != "MPO":
             raise DlossError(f"{path} holds several frames. Save the one to read as a file of its own.")
+        if is_only_checked:
+            image.draft(
+                None, (1, 1)
+            )  # A JPEG is still read to its end, but decoded at an eighth of its size.
         colour = _DEEP_COLOUR.search(str(image.tile[:1]))
         upright = ImageOps.exif_transpose(image)
         if not colour and not upright.mode.startswith(_DEEP_MODES):

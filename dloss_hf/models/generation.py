@@ -13,6 +13,7 @@ from dloss_hf.files.errors import DlossError
 class PromptCollator(Protocol):
     tokenizer: Any
     stop_token_id: int
+    max_report_tokens: int
 
     def __call__(self, examples: Sequence[ExampleLike]) -> dict[str, torch.Tensor]:
         """A training batch."""
@@ -26,14 +27,14 @@ class Decoding:
     """Greedy or beam search, so that a model always gives the same report for the same image."""
 
     batch_size: int = 16
-    max_new_tokens: int = 256
+    max_new_tokens: int | None = None  # default: the longest report that training kept, and its end token
     num_beams: int = 1
     no_repeat_ngram_size: int = 0
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
             least = 0 if name == "no_repeat_ngram_size" else 1
-            if value < least:
+            if value is not None and value < least:
                 raise DlossError(f"{name} must be at least {least}, not {value}.")
 
 
@@ -45,27 +46,18 @@ class WrittenReport(NamedTuple):
 def generate_reports(
     model: Any, collator: PromptCollator, examples: Sequence[ExampleLike], decoding: Decoding
 ) -> Iterator[str]:
-    """`write_reports`, as text alone."""
-    return (report.text for report in write_reports(model, collator, examples, decoding))
-
-
-def write_reports(
-    model: Any, collator: PromptCollator, examples: Sequence[ExampleLike], decoding: Decoding
-) -> Iterator[WrittenReport]:
-    """One report per example, in order. The model is left in the mode, training or not, that it was in."""
-    stops = sorted({collator.stop_token_id, collator.tokenizer.eos_token_id} - {None})
+    """One report per example, in order."""
     for start in range(0, len(examples), decoding.batch_size):
         batch = collator.prompts(examples[start : start + decoding.batch_size])
-        for ids in _generate(model, collator, batch, decoding, stops).tolist():
-            text = collator.tokenizer.decode(ids, skip_special_tokens=True)
-            yield WrittenReport(text.strip(), is_cut=set(stops).isdisjoint(ids))
+        yield from (report.text for report in write_batch(model, collator, batch, decoding))
 
 
 @torch.no_grad()
-def _generate(
-    model: Any, collator: PromptCollator, batch: dict[str, torch.Tensor], decoding: Decoding, stops: list[int]
-) -> torch.Tensor:
-    """The new tokens alone, [B, T]."""
+def write_batch(
+    model: Any, collator: PromptCollator, batch: dict[str, torch.Tensor], decoding: Decoding
+) -> list[WrittenReport]:
+    """`batch` is from `collator.prompts`. The model is left in the mode, training or not, that it was in."""
+    stops = sorted({collator.stop_token_id, collator.tokenizer.eos_token_id} - {None})
     weight = model.get_input_embeddings().weight
     batch = {name: tensor.to(weight.device) for name, tensor in batch.items()}
     is_half = weight.dtype in (torch.float16, torch.bfloat16)
@@ -79,11 +71,16 @@ def _generate(
                 do_sample=False,
                 use_cache=True,
                 num_beams=decoding.num_beams,
-                max_new_tokens=decoding.max_new_tokens,
+                max_new_tokens=decoding.max_new_tokens or collator.max_report_tokens + 1,
                 no_repeat_ngram_size=decoding.no_repeat_ngram_size,
                 eos_token_id=stops,
                 pad_token_id=collator.tokenizer.pad_token_id,
             )
     finally:
         model.train(was_training)
-    return output[:, batch["input_ids"].shape[1] :]
+    return [
+        WrittenReport(
+            collator.tokenizer.decode(ids, skip_special_tokens=True).strip(), set(stops).isdisjoint(ids)
+        )
+        for ids in output[:, batch["input_ids"].shape[1] :].tolist()
+    ]

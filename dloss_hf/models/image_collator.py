@@ -19,7 +19,7 @@ class ImageCollator:
         self.processor = processor
         self.tokenizer = processor.tokenizer
         self._format = ChatFormat(processor)
-        self._max_report_tokens = max_report_tokens
+        self.max_report_tokens = max_report_tokens
         self._max_image_size = max_image_size
         self.stop_token_id: int = self.tokenizer.convert_tokens_to_ids(self._format.stop_token)
 
@@ -53,9 +53,9 @@ class ImageCollator:
     def _cut(self, text: str) -> tuple[str, bool]:
         """The text within the token limit, and whether that is all of it."""
         ids = self.tokenizer(text, add_special_tokens=False)["input_ids"]
-        if len(ids) <= self._max_report_tokens:
+        if len(ids) <= self.max_report_tokens:
             return text, True
-        return self.tokenizer.decode(ids[: self._max_report_tokens]), False
+        return self.tokenizer.decode(ids[: self.max_report_tokens]), False
 
     def _answer_lengths(self, prompts: list[str], texts: list[str]) -> list[int]:
         encoded = self.tokenizer([*prompts, *texts], add_special_tokens=False)["input_ids"]

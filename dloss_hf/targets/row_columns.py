@@ -9,7 +9,7 @@ from typing import Any
 from dloss_hf.concepts.mention import NORMAL
 from dloss_hf.concepts.vocabulary import ConceptVocabulary
 from dloss_hf.files.errors import DlossError
-from dloss_hf.files.table_cells import cell_text, listed_items, shown_cell
+from dloss_hf.files.table_cells import cell_text, is_empty, listed_items, shown_cell
 
 # (organ, concept) to its weight
 WeightedConcepts = dict[tuple[str, str], float]
@@ -97,8 +97,10 @@ def _side(
         raise DlossError(
             f"The column {side!r} must hold a list of concept names, not a {type(names).__name__}."
         )
-    if weights is None:
+    if is_empty(weights):
         weights = [1.0] * len(names)
+    elif isinstance(weights, str | int | float):
+        weights = listed_items(cell_text(weights))
     if not isinstance(weights, list | tuple) or len(weights) != len(names):
         raise DlossError(f"The column '{side}_weights' must hold one number for each name in {side!r}.")
     concepts = {}

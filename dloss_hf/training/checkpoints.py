@@ -39,6 +39,12 @@ def checkpoint_folders(output_dir: Path) -> list[Path]:
     return sorted(found, key=lambda path: int(path.name.split("-")[1]), reverse=True)
 
 
+def last_whole_checkpoint(output_dir: Path, needs_optimizer: bool) -> Path | None:
+    return next(
+        (path for path in checkpoint_folders(output_dir) if not what_is_damaged(path, needs_optimizer)), None
+    )
+
+
 def what_is_damaged(folder: Path, needs_optimizer: bool) -> str | None:
     """None for a whole checkpoint. Trainer writes its state file last."""
     try:

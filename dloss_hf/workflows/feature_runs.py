@@ -17,14 +17,15 @@ from dloss_hf.files.progress import with_progress
 from dloss_hf.imaging.embedder import Embedder
 from dloss_hf.imaging.feature_files import FEATURE_SUFFIXES
 from dloss_hf.imaging.scans import Scan
-from dloss_hf.imaging.settings import PRECOMPUTED
+from dloss_hf.imaging.settings import PRECOMPUTED, EmbedSettings
 from dloss_hf.imaging.store import FeatureStore, is_store
 from dloss_hf.models.loading import loading
 from dloss_hf.models.report.build import build_report_model
 from dloss_hf.models.report.collator import ReportCollator
 from dloss_hf.models.report.model import ReportModel
 from dloss_hf.models.report.reading_warmup import warm_up_reading
-from dloss_hf.workflows.embed.job import EmbedResult, check_same_encoder, embed_missing
+from dloss_hf.workflows.embed.job import EmbedResult, check_same_encoder, check_settings_apply, embed_missing
+from dloss_hf.workflows.options import given_for
 from dloss_hf.workflows.saved_run import SavedRun
 from dloss_hf.workflows.train.config import RunConfig
 from dloss_hf.workflows.training_data import TrainingData
@@ -42,10 +43,14 @@ def training_features(config: RunConfig, examples: Sequence[Example], device: st
             f"{folder} is not a feature store. Make it with dloss-hf embed, or add --encoder.",
         )
     elif settings.encoder in (None, PRECOMPUTED):
-        return features_as(FeatureStore(folder).record, examples, folder, replace_changed=is_own, **how)
+        record, given = FeatureStore(folder).record, given_for(EmbedSettings, config.settings)
+        stored = {name: record[name] for name in given if name != "encoder"}
+        check_same_encoder(folder, stored, given, "Leave that out, or embed anew into another folder.")
+        return features_as(record, examples, folder, replace_changed=is_own, **how)
     elif not _scans(examples):
         record = settings.to_record(FeatureStore(folder).record["weights"])
         return features_as(record, examples, folder, **how)
+    check_settings_apply(config.settings, settings, _scans(examples))
     return embed_missing(_scans(examples), Embedder(settings, **how), folder, replace_changed=is_own)
 
 
@@ -126,6 +131,9 @@ def load(
     """A trained model, and its collator."""
     model = ReportModel.from_pretrained(
         source, base_decoder=base_model, dtype=dtype, trust_remote_code=trust_remote_code
+    )
+    require(
+        model.config.base_decoder or not base_model, "This model has no frozen base. Leave out --base-model."
     )
     with loading(source):
         tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=trust_remote_code)

@@ -7,7 +7,7 @@ import torch
 from peft import PeftConfig, PeftModel
 from transformers.utils import find_adapter_config_file
 
-from dloss_hf.files.errors import DlossError
+from dloss_hf.files.errors import DlossError, require
 from dloss_hf.models.image_collator import ImageCollator
 from dloss_hf.models.loading import load_processor, load_vision_language_model, loading
 from dloss_hf.models.lora import add_lora
@@ -15,11 +15,8 @@ from dloss_hf.workflows.options import ModelOptions
 from dloss_hf.workflows.saved_run import SavedRun
 
 
-def start(options: ModelOptions, saved: SavedRun) -> tuple[Any, ImageCollator]:
+def start(options: ModelOptions, name: str, saved: SavedRun) -> tuple[Any, ImageCollator]:
     """The model to train, and its collator."""
-    # The adapter records this name, and must find its base from any folder.
-    name = str(options.model)
-    name = str(folder.resolve()) if (folder := Path(name).expanduser()).is_dir() else name
     with loading(name):
         is_adapter = find_adapter_config_file(name)
     if is_adapter:
@@ -49,6 +46,7 @@ def load(
     collator = _collator(source, saved, trust_remote_code)
     with loading(source):
         if not find_adapter_config_file(source):
+            require(not base_model, "This model has no frozen base. Leave out --base-model.")
             return load_vision_language_model(
                 source, dtype=dtype, trust_remote_code=trust_remote_code
             ), collator

@@ -1,13 +1,14 @@
 """The settings of `dloss-hf train` that are neither `TrainingArguments` nor loss settings."""
 
 # ruff: noqa: RUF009 (`option` makes a field)
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any, Literal
 
 from dloss_hf.data.columns import Columns as Columns
 from dloss_hf.data.columns import option
-from dloss_hf.files.errors import require
+from dloss_hf.files.errors import DlossError, require
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,8 @@ class DataOptions:
     label_columns: list[str] | None = option(None, "default: every column that names a concept")
     blank_labels: Literal["unsupported", "ignore"] = option("unsupported", "what a blank label means")
     target_file: str | None = option(None, "your own labels: diagnostic-loss-spec-v1 JSONL")
-    overwrite: bool = option(False, "replace the run that the output folder already holds")
+    skip_bad_scans: bool = option(False, "go on without the scans that cannot be read, and count them")
+    overwrite: bool = option(False, "replace the output folder's run, once this one has finished")
 
     def __post_init__(self) -> None:
         require(0 <= self.validation_fraction < 1, "validation_fraction must be from 0 to under 1.")
@@ -64,7 +66,6 @@ class ModelOptions:
 class FeatureOptions:
     preset: str | None = option(None, "a set-up of the paper: merlin, fvlm, hlip, btb3d, spectre or radfm")
     features: str | None = option(None, "a feature store to read and add to; default: OUTPUT_DIR/features")
-    skip_bad_scans: bool = option(False, "train without the scans that have no features, and count them")
     decoder: str = option("small", "a causal language model, or small for one trained from scratch")
     projector: Literal["linear", "mlp", "resampler", "aligned"] = option(
         "linear", "from features to the decoder"
@@ -99,3 +100,10 @@ class ValidationOptions:
 def given_for(group: Any, values: Mapping[str, Any]) -> dict[str, Any]:
     """Those of `values` that are fields of the dataclass `group`, and not None."""
     return {item.name: values[item.name] for item in fields(group) if values.get(item.name) is not None}
+
+
+def refuse_unused(group: Any, given: Mapping[str, Any], names: str, reason: str) -> None:
+    """Refuses a field of `group` that is given, matches the pattern `names`, and is not at its default."""
+    for name, value in given_for(group, given).items():
+        if re.fullmatch(names, name) and value != getattr(group, name):
+            raise DlossError(f"{name} has no effect {reason}. Leave it out.")

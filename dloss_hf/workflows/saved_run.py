@@ -1,70 +1,61 @@
-"""`dloss_run.json`: what `generate` needs beside the weights. It holds no report, token or data path."""
+"""What `generate` and a resume need beside the weights. It holds no report and no token.
 
-from dataclasses import asdict, dataclass
+`dloss_training.json` has all of it, and is never pushed. `dloss_run.json` has the part that may be shared.
+"""
+
+import os
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from transformers import TrainerCallback
-from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
-
 from dloss_hf.files.errors import DlossError
 from dloss_hf.files.versioned import read_versioned, write_versioned
-from dloss_hf.workflows.train.output_folder import remove_run
+from dloss_hf.reports.carried_columns import PLACEHOLDER
 
-RUN_FILE = "dloss_run.json"
-_VERSION = 1
+RUN_FILE, _LOCAL_FILE = "dloss_run.json", "dloss_training.json"
+_LOCAL_FIELDS = ("settings", "base_sample", "row_keys")
 
 
 @dataclass(frozen=True)
 class SavedRun:
     prompt: str
-    columns: dict[str, str]  # the column flags that training was given
+    columns: dict[str, Any]  # the column flags that training was given
     organs: list[str]  # empty for a model that writes whole reports
     max_report_tokens: int
     dtype: str  # of the frozen weights in training
     tile_images: bool = False
     max_image_size: int = 0
     features: dict[str, Any] | None = None  # how scans become features, for a projector + decoder model
+    settings: dict[str, Any] = field(default_factory=dict)  # those that a resume compares
+    base_sample: list[float] = field(default_factory=list)
+    row_keys: dict[str, str] = field(default_factory=dict)  # by split, its rows' keys with spaces between
 
-    def save(self, folder: str | Path) -> None:
-        write_versioned(Path(folder, RUN_FILE), "run", _VERSION, asdict(self))
+    def save(self, folder: Path) -> None:
+        shared = {name: value for name, value in vars(self).items() if name not in _LOCAL_FIELDS}
+        shared["columns"] = {
+            role: name for role, name in self.columns.items() if not PLACEHOLDER.search(str(name))
+        }
+        if self.features:
+            shared["features"] = self.features | {"encoder": without_folder(self.features["encoder"])}
+        write_versioned(folder / _LOCAL_FILE, "training", 1, vars(self))
+        write_versioned(folder / RUN_FILE, "run", 2, shared)
 
     @classmethod
     def load(cls, path: Path) -> "SavedRun":
+        """`path` is the shared file. The local one is read in its place where it lies beside it."""
+        local = path.with_name(_LOCAL_FILE)
         try:
-            return cls(**read_versioned(path, "run", _VERSION))
+            return cls(
+                **(
+                    read_versioned(local, "training", 1)
+                    if local.is_file()
+                    else read_versioned(path, "run", 2)
+                )
+            )
         except TypeError as error:
             raise DlossError(f"{path} is not as `dloss-hf train` wrote it: {error}.") from error
 
 
-def check_same_run(run: SavedRun, folder: Path, resume: str) -> None:
-    """Refuses to go on from a checkpoint that learnt from another prompt, encoder or kind of row."""
-    named = Path(resume, RUN_FILE)
-    for path in [named] if named.is_file() else folder.glob(f"{PREFIX_CHECKPOINT_DIR}-*/{RUN_FILE}"):
-        earlier = SavedRun.load(path)
-        for name in ("prompt", "organs", "tile_images", "max_image_size", "features"):
-            if getattr(earlier, name) != getattr(run, name):
-                raise DlossError(
-                    f"{path.parent} was trained with {name} {getattr(earlier, name)!r}, and this run has "
-                    f"{getattr(run, name)!r}. Resume with the same settings, or start anew with --overwrite."
-                )
-
-
-class SaveRunCallback(TrainerCallback):
-    """Puts the file in every checkpoint, so that `generate` can read any of them."""
-
-    def __init__(self, run: SavedRun, *, replaces_a_run: bool) -> None:
-        self._run = run
-        self._replaces_a_run = replaces_a_run
-
-    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        # This late, so that a run that is refused costs nobody the earlier one.
-        if self._replaces_a_run and args.should_save:
-            remove_run(Path(args.output_dir))
-        if args.push_to_hub and args.should_save:
-            # A checkpoint's upload comes before `on_save`, and takes this one.
-            self._run.save(args.output_dir)
-
-    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if args.should_save:
-            self._run.save(Path(args.output_dir, f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}"))
+def without_folder(encoder: str) -> str:
+    """A local encoder as it would be named from its own folder."""
+    return f"./{os.path.basename(encoder)}" if os.path.isabs(encoder) else encoder

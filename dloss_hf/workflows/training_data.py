@@ -3,10 +3,11 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from os.path import basename
 from typing import Any, cast
 
 from dloss_hf.concepts.vocabulary import ConceptVocabulary, as_vocabulary
-from dloss_hf.data.examples import Example, ExampleLike, naming_row
+from dloss_hf.data.examples import Example, ExampleLike, naming_row, short_hash
 from dloss_hf.data.organ_examples import split_into_organs, undescribed_organs
 from dloss_hf.data.prompt_template import PromptTemplate
 from dloss_hf.data.reader import ExampleReader, describe_skipped
@@ -14,7 +15,7 @@ from dloss_hf.data.splits import TEST, TRAIN, VALIDATION, check_splits_are_apart
 from dloss_hf.files.errors import DlossError, require
 from dloss_hf.models.prompts import ORGAN_PROMPT, REPORT_PROMPT, control_token_ids
 from dloss_hf.targets.label_files import LabelFile
-from dloss_hf.targets.row_columns import read_row_columns
+from dloss_hf.targets.row_columns import ROW_COLUMNS, read_row_columns
 from dloss_hf.workflows.options import Columns, DataOptions
 
 
@@ -25,6 +26,8 @@ class TrainingData:
     prompt: PromptTemplate
     test_rows: int
     skipped: Counter[str]
+    digest: str  # of all that the examples teach, wherever their files lie
+    row_keys: dict[str, str]  # as in `SavedRun`
 
     def of(self, split: str) -> list[Example]:
         return [example for example in self.examples if example["split"] == split]
@@ -72,6 +75,9 @@ def read_training_data(
     check_splits_are_apart(rows)
     examples = [example for example in rows if example["split"] != TEST]
     test_rows = len(rows) - len(examples)
+    keys = {
+        split: " ".join(row["key"] for row in rows if row["split"] == split) for split in (TRAIN, VALIDATION)
+    }
     if options.organ_rows:
         examples = split_into_organs(examples, vocabulary, reader.skipped)
     for example in examples:
@@ -79,13 +85,24 @@ def read_training_data(
             example.update(_label_keys(example, vocabulary, labels))
     _check_one_kind_of_row(examples)
     by_organ = any("organ" in example for example in examples)
+    require(
+        by_organ or options.undescribed_organs == "skip",
+        "undescribed_organs applies to organ rows. Add --organ-rows.",
+    )
     if by_organ and options.undescribed_organs == "empty":
         examples += undescribed_organs(examples)
     prompt = prompt or PromptTemplate(ORGAN_PROMPT if by_organ else REPORT_PROMPT)
     prompt.add_to(examples)
-    data = TrainingData(examples, vocabulary, prompt, test_rows, reader.skipped)
+    data = TrainingData(examples, vocabulary, prompt, test_rows, reader.skipped, _digest(examples), keys)
     data.check_has_training_rows()
     return data
+
+
+def _digest(examples: Sequence[ExampleLike]) -> str:
+    taught = ("label_ids", "split", "text", "prompt", *ROW_COLUMNS)
+    return short_hash(
+        [short_hash([*map(row.get, taught), *map(basename, row["images"])]) for row in examples]
+    )
 
 
 def token_counts(examples: Sequence[ExampleLike], key: str, tokenizer: Any) -> list[int]:

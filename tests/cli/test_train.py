@@ -251,7 +251,7 @@ def test_validation_reports_choose_the_best_checkpoint(model, table, tmp_path):
     ("change", "flags", "message"),
     [
         ({"image": "gone.png"}, {}, "row 2: '{folder}/gone.png' does not exist"),
-        ({"image": "t.csv"}, {}, "row 2: '{folder}/t.csv' cannot be opened as an image"),
+        ({"image": "t.csv"}, {}, "row 2: '{folder}/t.csv' is damaged, or is not an image"),
         ({"text": "See <image> here."}, {}, "row 2: the report holds the model's token <image>"),
         ({}, {"image_column": "text"}, "cannot hold both scans and reports"),
         ({}, {"model": "."}, "could not be loaded"),

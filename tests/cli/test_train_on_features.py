@@ -122,7 +122,7 @@ def test_pooled_tables_with_the_same_ids_keep_their_own_features(rows, tmp_path)
     assert train(data=[first, second], output_dir=tmp_path / "o") == 0
     store = FeatureStore(tmp_path / "o" / "features")
     assert store.features("first/000")[0, 0] < 0.5 < store.features("second/000")[0, 0]
-    assert generate(model=tmp_path / "o", data=[first, second], out=tmp_path / "p.jsonl") == 0
+    assert generate(model=tmp_path / "o", data=[first, second], out=tmp_path / "p.jsonl", split="all") == 0
     assert [(row["id"], row["source"], row["reference"]) for row in read_jsonl(tmp_path / "p.jsonl")] == [
         ("first/000", "first", NORMAL),
         ("first/001", "first", ABNORMAL),
@@ -138,7 +138,7 @@ def test_an_organ_outside_its_scan_is_counted_and_gets_no_text(tmp_path, capsys)
     flags = {"encoder": "dloss_hf.workflows.phantom:encode", "concepts": "abdominal-ct", "organ_rows": True}
     assert train(data=table, output_dir=tmp_path / "o", **flags) == 0
     assert "1 for an organ that its scan has no features of" in capsys.readouterr().err
-    assert generate(model=tmp_path / "o", data=table, out=tmp_path / "p.jsonl") == 0
+    assert generate(model=tmp_path / "o", data=table, out=tmp_path / "p.jsonl", split="all") == 0
     assert [row["organ"] for row in read_jsonl(tmp_path / "p.jsonl")] == ["liver"]
 
 
@@ -157,7 +157,7 @@ def test_a_preset_trains_lora_on_a_file_of_features_for_each_organ(preset, tmp_p
     assert {name.split(".")[0] for name in load_file(tmp_path / "o" / WEIGHTS) if "lora_" not in name} == {
         "projector"
     }
-    assert generate(model=tmp_path / "o", data=table, out=tmp_path / "p.jsonl") == 0
+    assert generate(model=tmp_path / "o", data=table, out=tmp_path / "p.jsonl", split="all") == 0
     assert [(row["id"], row["organ"]) for row in read_jsonl(tmp_path / "p.jsonl")] == [
         ("a", "liver"),
         ("a", "spleen"),

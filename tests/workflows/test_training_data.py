@@ -184,16 +184,41 @@ def test_organ_rows_and_whole_reports_are_not_mixed_in_silence(rows, csv):
     assert column(read(*tables, organ_rows=True), "organ") == ["lungs", "heart", "heart"]
 
 
-def test_a_blank_cell_is_an_empty_list_of_concepts(rows, csv):
-    data = read(
-        csv(
-            [
-                {**rows[1], "supported": "", "unsupported": ""},
-                {**rows[3], "supported": "[]", "unsupported": "[]"},
-            ]
-        )
+@pytest.mark.parametrize("suffix", ["csv", "xlsx", "jsonl", "parquet"])
+def test_label_columns_mean_the_same_in_every_format(rows, tmp_path, suffix):
+    pandas = pytest.importorskip("pandas")
+    labels = [("nodule; mass", "2; 0.5"), ("nodule", "3"), ("[]", None), (None, None)]
+    frame = pandas.DataFrame(rows[:4]).assign(supported=[a for a, _ in labels])
+    frame["supported_weights"], path = [b for _, b in labels], tmp_path / f"t.{suffix}"
+    if suffix == "jsonl":
+        frame.to_json(path, orient="records", lines=True)
+    else:
+        getattr(frame, f"to_{suffix.replace('xlsx', 'excel')}")(path, index=False)
+    assert column(read(path), "supported", "supported_weights") == [
+        (["lungs/nodule", "lungs/mass"], [2, 0.5]),
+        (["lungs/nodule"], [3]),
+        *[([], [])] * 2,
+    ]
+
+
+@pytest.mark.parametrize("text", ["nan", "None.", "nan nan", "<NA>", "FINDINGS: nan IMPRESSION: None", "-"])
+def test_a_word_for_a_missing_value_is_no_report(rows, csv, text):
+    data = read(csv([{**rows[0], "text": text}, {**rows[1], "text": "None of the lungs is clear."}]))
+    assert (column(data, "id"), data.skipped["without text"]) == (["001"], 1)
+
+
+def test_none_may_describe_an_organ(rows, csv):
+    table = csv(
+        [{**row, "organ": "pleura", "text": text} for row, text in zip(rows, ["None.", "nan"], strict=False)]
     )
-    assert column(data, "supported", "unsupported") == [([], []), ([], [])]
+    assert column(read(table), "text") == ["None."]
+
+
+@pytest.mark.parametrize("name", ["text", "why"])
+def test_a_huge_report_or_quoted_cell_is_refused(rows, tmp_path, name):
+    write_jsonl(tmp_path / "t.jsonl", [{**rows[0], "why": "", name: "Nodule. " * 25_001}])
+    with pytest.raises(DlossError, match=r"t.jsonl, \w+ 1: .*200,000"):
+        read(tmp_path / "t.jsonl", prompt="{why}")
 
 
 @pytest.mark.parametrize("cell", ["""["Crohn's", 'ulcer']""", """["Crohn's", "ulcer"]""", "Crohn's; ulcer"])

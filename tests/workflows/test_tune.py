@@ -109,6 +109,21 @@ def test_an_interrupted_search_resumes_to_the_same_result(config, finished, copy
     assert "lambda_clause=3.0" in capsys.readouterr().out
 
 
+def test_the_page_holds_reports_only_when_asked(config, copy):
+    assert "normal in size" not in (copy / "comparison.html").read_text()
+    assert main(command(config, copy, *SEARCH, "--text")) == 0
+    assert "normal in size" in (copy / "comparison.html").read_text()
+
+
+def test_a_run_that_was_stopped_while_writing_is_not_trained_again(config, finished, copy):
+    predictions = copy / "runs" / HIGH / "seed-1" / "validation.jsonl"
+    written = predictions.read_text()
+    predictions.unlink()
+    # Without --max-new-tokens, the search keeps the limit that it had.
+    assert main(["tune", "--config", str(config), "--output-dir", str(copy), *SEARCH]) == 0
+    assert predictions.read_text() == written
+
+
 def test_a_wider_grid_adds_only_its_new_runs(config, finished, capsys):
     wider = ["--grid", "lambda-clause=1e-2,3.0,1", "--seeds", "1", "--logging-steps", "3", "--dry-run"]
     assert main(command(config, finished, *wider)) == 0
@@ -123,6 +138,9 @@ def test_other_settings_or_data_are_refused_unless_overwritten(config, copy, cap
     shorter.write_text(table.read_text().partition("\n")[2])
     assert main(command(config, copy, *SEARCH, "--data", str(shorter))) == 1
     assert "another data" in capsys.readouterr().err
+    before = (copy / "results.json").read_text(), sorted(copy.glob("runs/*/*/*"))
+    assert main(command(config, copy, "--overwrite", "--image-column", "id")) == 1
+    assert ((copy / "results.json").read_text(), sorted(copy.glob("runs/*/*/*"))) == before
     assert main(command(config, copy, "--grid", "tau=4", "--data", str(shorter), "--overwrite")) == 0
     assert sorted(path.name for path in (copy / "runs").iterdir()) == ["cross-entropy", "tau=4.0"]
 

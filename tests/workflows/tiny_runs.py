@@ -71,7 +71,10 @@ def words(command, **flags):
 def train_words(**flags):
     quick = {"concepts": "chest-xray", "max_steps": 2, "logging_steps": 1, "save_strategy": "no"}
     if not flags.get("model"):
-        quick |= {"encoder": ENCODER, "small_width": 32, "small_layers": 1}
+        quick |= {
+            "encoder": ENCODER,
+            **({} if flags.get("preset") else {"small_width": 32, "small_layers": 1}),
+        }
     return words("train", **{**quick, "disable_tqdm": True, **flags})
 
 

@@ -57,7 +57,7 @@ class ReportCollator:
         self.stop_token_id: int = tokenizer.eos_token_id
         self._config = config
         self._store = store
-        self._max_report_tokens = max_report_tokens
+        self.max_report_tokens = max_report_tokens
         self._start = [] if tokenizer.bos_token_id is None else [tokenizer.bos_token_id]
         # Padding doubles as the placeholder, so that a pretrained decoder needs no new embedding.
         self._filler = self.stop_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
@@ -106,7 +106,7 @@ class ReportCollator:
         if training:
             if not isinstance(example.get("text"), str):
                 raise DlossError(f"{name} has no `text`. With Trainer, set remove_unused_columns=False.")
-            room = min(self._max_report_tokens, limit - len(prompt) - 1 if limit else self._max_report_tokens)
+            room = min(self.max_report_tokens, limit - len(prompt) - 1 if limit else self.max_report_tokens)
             report = self._report(example["text"], room)
         length = len(prompt) + len(report)
         row: dict[str, list[Any]] = {

@@ -10,6 +10,7 @@ from typing import Any
 
 from filelock import FileLock
 
+from dloss_hf.data.image_checks import listed_failures
 from dloss_hf.files.errors import DlossError
 from dloss_hf.files.progress import progress_if_slow, with_progress
 from dloss_hf.files.table_cells import fold_name, shown_cell
@@ -17,12 +18,12 @@ from dloss_hf.imaging.checksums import CHECKSUM_FILE, Checksums
 from dloss_hf.imaging.embedder import Embedder
 from dloss_hf.imaging.masks import ORGAN_CLASSES
 from dloss_hf.imaging.scans import Scan
-from dloss_hf.imaging.settings import PRECOMPUTED, EmbedSettings
+from dloss_hf.imaging.settings import PACKAGED_ENCODERS, PRECOMPUTED, EmbedSettings
 from dloss_hf.imaging.store import FeatureStore, StoreWriter, is_store, leftovers, remove_scans, write_index
 from dloss_hf.imaging.volumes import is_volume
+from dloss_hf.workflows.options import refuse_unused
 
 _LOCK_FILE = ".embed.lock"
-_FAILURES_SHOWN = 10
 # So many failures before any success point to the settings, not to the scans.
 _HOPELESS = 50
 
@@ -45,7 +46,7 @@ class EmbedResult:
 
     def describe_failures(self) -> str:
         kept = f"The other scans are kept in {self.store.path}. Mend or remove those rows and run again."
-        return f"{_listed(list(self.failures.values()))}\n{kept}"
+        return f"{listed_failures(list(self.failures.values()))}\n{kept}"
 
 
 def embed_missing(
@@ -81,13 +82,23 @@ def embed_missing(
         checksums.save()
         embedded = _embed(digests, embedder, out, store, failures) if digests else 0
         if not embedded and not reused:
-            raise DlossError(_listed(list(failures.values())))
+            raise DlossError(listed_failures(list(failures.values())))
         write_index(out)
         embedder.note_choice()
         store = FeatureStore(out)
     masked = [scan for scan in wanted if scan.mask and scan not in failures]
     absent = Counter(organ for scan in masked for organ in ORGAN_CLASSES if not store.has(scan.id, organ))
     return EmbedResult(store, embedded, reused, failures, absent)
+
+
+def check_settings_apply(given: Mapping[str, Any], settings: EmbedSettings, scans: Sequence[Scan]) -> None:
+    """`given` is what the user typed. A preset may hold more than one encoder uses."""
+    if settings.encoder == PRECOMPUTED:
+        refuse_unused(EmbedSettings, given, "(?!encoder|feature_dtype).*", "on ready features")
+    if settings.is_function or settings.encoder in PACKAGED_ENCODERS:
+        refuse_unused(EmbedSettings, given, "pooling|slice.*", "on this encoder, which pools for itself")
+    if not any(is_volume(scan.paths[0]) for scan in scans):
+        refuse_unused(EmbedSettings, given, "(?!encoder|feature_dtype|pooling).*", "on 2-D pictures")
 
 
 def _distinct(scans: Iterable[Scan], settings: EmbedSettings) -> list[Scan]:
@@ -212,12 +223,3 @@ def _embed(
     finally:
         writer.flush()
     return embedded
-
-
-def _listed(messages: Sequence[str]) -> str:
-    if len(messages) == 1:
-        return messages[0]
-    more = [f"... and {len(messages) - _FAILURES_SHOWN:,} more"] if len(messages) > _FAILURES_SHOWN else []
-    return "\n  ".join(
-        [f"{len(messages):,} scans could not be embedded:", *messages[:_FAILURES_SHOWN], *more]
-    )

@@ -45,12 +45,12 @@ def check_arguments(arguments: TrainingArguments) -> None:
 
 
 @contextmanager
-def hub_failure_meaning(advice: str) -> Iterator[None]:
-    """Words a failed push as one message that ends with `advice`."""
+def failure_meaning(what: str, advice: str) -> Iterator[None]:
+    """Words a failed upload or write as one message."""
     try:
         yield
     except DlossError:
         raise
-    except Exception as error:  # The client's errors share no base class across its releases.
+    except Exception as error:  # Each library that saves or uploads has errors of its own.
         cause = str(error).strip().partition("\n")[0]
-        raise DlossError(f"The push to the Hub failed ({type(error).__name__}: {cause}). {advice}") from error
+        raise DlossError(f"{what} ({type(error).__name__}: {cause}). {advice}") from error

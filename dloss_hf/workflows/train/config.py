@@ -21,6 +21,7 @@ from dloss_hf.workflows.options import (
     ModelOptions,
     ValidationOptions,
     given_for,
+    refuse_unused,
 )
 from dloss_hf.workflows.presets import load_preset
 
@@ -89,11 +90,17 @@ class RunConfig:
     @property
     def output_dir(self) -> Path:
         require(self.settings.get("output_dir"), "Give --output-dir: the folder to write to.")
-        return Path(self.settings["output_dir"]).expanduser()
+        return Path(os.path.expanduser(self.settings["output_dir"]))
 
     @property
     def store_folder(self) -> Path:
-        return Path(self.features.features or self.output_dir / "features").expanduser()
+        return Path(os.path.expanduser(self.features.features or self.output_dir / "features"))
+
+    @property
+    def base_model(self) -> str:
+        """As the saved model records it, to find it again from any working folder."""
+        name = os.path.expanduser(self.model.model or self.features.decoder)
+        return os.path.realpath(name) if os.path.isdir(name) else name
 
     def check_model_choice(self) -> None:
         """Refuses settings that the chosen kind of model would ignore."""
@@ -110,6 +117,18 @@ class RunConfig:
             )
         elif stray := [name for name in _IMAGE_SETTINGS if name in self._of(ModelOptions)]:
             raise DlossError(f"{stray[0]} applies to --model alone, and this run reads frozen features.")
+        is_small = self.reads_features and self.features.decoder == "small"
+        for is_unused, group, names, reason in (
+            (is_small and self.model.lora_r, ModelOptions, "lora_.*", "on the small decoder"),
+            (not self.model.lora_r, ModelOptions, "lora_[^r].*|projector_modules", "with lora_r 0"),
+            (not is_small, FeatureOptions, "small_.*", "on a pretrained decoder"),
+            (self.features.projector != "resampler", FeatureOptions, "resampler_tokens", "on this projector"),
+            (not self.data.label_table, DataOptions, "blank_labels", "without label_table"),
+            (not self.scores_validation, ValidationOptions, ".*_limit", "without score_validation"),
+            (not self.reads_features, Columns, "mask_column", "on --model, which reads no volumes"),
+        ):
+            if is_unused:
+                refuse_unused(group, self.settings, names, reason)
 
     def replace(self, **changes: Any) -> "RunConfig":
         return RunConfig(self.settings, changes)
@@ -149,6 +168,8 @@ class RunConfig:
         defaults: dict[str, Any] = {}
         if self.validation.early_stopping_patience or given.get("metric_for_best_model"):
             defaults["load_best_model_at_end"] = True
+        if self.validation.early_stopping_patience:
+            defaults["restore_callback_states_from_checkpoint"] = True  # or a resume would count afresh
         picks_best = {**defaults, **given}.get("load_best_model_at_end")
         if given.get("eval_steps"):
             defaults["eval_strategy"] = "steps"

@@ -2,29 +2,34 @@
 
 import sys
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from transformers import EarlyStoppingCallback, TrainerCallback, TrainingArguments, set_seed
+from transformers import EarlyStoppingCallback, TrainerCallback, TrainerState, TrainingArguments, set_seed
 from transformers.utils.logging import disable_progress_bar
 
 from dloss_hf.concepts.vocabulary import ConceptVocabulary
 from dloss_hf.data.examples import Example, first_scans
-from dloss_hf.data.scan_cells import check_images
+from dloss_hf.data.image_checks import with_readable_images
 from dloss_hf.data.splits import TRAIN, VALIDATION
 from dloss_hf.evaluation.callback import ReportScoresCallback
+from dloss_hf.evaluation.processes import on_main_process
 from dloss_hf.files.errors import require
 from dloss_hf.imaging.settings import PRECOMPUTED
 from dloss_hf.imaging.store import FeatureStore, is_store
 from dloss_hf.models.generation import Decoding, PromptCollator, generate_reports
+from dloss_hf.models.report.build import SMALL_DECODER
+from dloss_hf.training.checkpoints import STATE_FILE
 from dloss_hf.training.hub_part import ensure_run_repository
-from dloss_hf.training.trainers import DiagnosticTrainer
 from dloss_hf.workflows import feature_runs, image_runs
-from dloss_hf.workflows.saved_run import SavedRun, SaveRunCallback, check_same_run
-from dloss_hf.workflows.train.checks import check_arguments, hub_failure_meaning
+from dloss_hf.workflows.replacing import move_in, remove
+from dloss_hf.workflows.saved_run import SavedRun
+from dloss_hf.workflows.train.checks import check_arguments, failure_meaning
 from dloss_hf.workflows.train.config import RunConfig
-from dloss_hf.workflows.train.output_folder import checkpoint_to_resume
+from dloss_hf.workflows.train.output_folder import StartingPoint, replace_run, starting_point
+from dloss_hf.workflows.train.resuming import base_sample, check_resume, settings_to_record
+from dloss_hf.workflows.train.trainer import CommandTrainer, writing_to
 from dloss_hf.workflows.training_data import TrainingData, check_prompts, read_training_data, token_counts
 
 
@@ -35,20 +40,48 @@ class PreparedRun:
     trainer: Any
     collator: PromptCollator
     validation: list[Example]
-    saved: SavedRun
-    resume: str | bool
+    start: StartingPoint
+    out: Path
 
     def train(self) -> None:
-        arguments = self.trainer.args
-        folder = Path(arguments.output_dir)
-        self.trainer.train(self.resume or None)
-        self.trainer.save_state()
-        if arguments.should_save:
-            self.saved.save(folder)
-        self.trainer.save_model(_internal_call=True)  # The flag keeps it from pushing.
+        trainer, arguments, start = self.trainer, self.trainer.args, self.start
+        is_sharded = trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled
+        if start.has_steps_left or (is_sharded and not start.is_finished):
+            if start.folder != self.out and not start.earlier:
+                on_main_process(arguments, lambda: remove(start.folder))  # an earlier try at replacing
+            trainer.train(start.earlier and str(start.earlier))
+        elif start.earlier:
+            trainer.state = TrainerState.load_from_json(start.earlier / STATE_FILE)
+            best = (
+                arguments.load_best_model_at_end
+                and not start.is_finished
+                and trainer.state.best_model_checkpoint
+            )
+            trainer._load_from_checkpoint(
+                str(start.earlier.with_name(Path(best).name) if best else start.earlier)
+            )
+        if not start.is_finished:
+            self._save()
+        if start.folder != self.out:
+            on_main_process(arguments, lambda: replace_run(self.out))
+            arguments.output_dir = str(self.out)
         if arguments.push_to_hub:
-            with hub_failure_meaning(f"The model is saved in {folder}."):
-                self.trainer.push_to_hub()
+            with failure_meaning("The push to the Hub failed", f"The model is saved in {self.out}."):
+                trainer.push_to_hub()
+
+    def _save(self) -> None:
+        """Beside the folder's files first, so that a kill or a full disk leaves no half of a model."""
+        scratch = self.start.folder / ".dloss-saving"
+        with writing_to(self.start.folder):
+            try:
+                self.trainer.save_model(str(scratch), _internal_call=True)  # The flag keeps it from pushing.
+                self.trainer.accelerator.wait_for_everyone()
+                if self.trainer.args.should_save:
+                    self.trainer.state.save_to_json(scratch / STATE_FILE)
+                    move_in(scratch, [])
+            finally:
+                if self.trainer.args.should_save:
+                    remove(scratch)
 
 
 def train(config: RunConfig, *, callbacks: Sequence[TrainerCallback] = ()) -> PreparedRun:
@@ -59,44 +92,54 @@ def train(config: RunConfig, *, callbacks: Sequence[TrainerCallback] = ()) -> Pr
 
 def prepare_run(config: RunConfig, *, callbacks: Sequence[TrainerCallback] = ()) -> PreparedRun:
     """Checks the settings and the data, and only then embeds, loads the model and builds the trainer."""
-    resume = checkpoint_to_resume(config)
+    out = config.output_dir
     config.check_model_choice()
     arguments = config.training_arguments()
     check_arguments(arguments)
+    start = on_main_process(arguments, lambda: starting_point(config, arguments))
+    arguments.hub_model_id = arguments.hub_model_id or out.absolute().name
+    arguments.output_dir = str(start.folder)
     if arguments.process_index != 0:
         disable_progress_bar()
     data = _read_data(config, arguments)
     if arguments.push_to_hub and arguments.process_index == 0:
-        with hub_failure_meaning("Run `hf auth login` and check --hub-model-id, or leave out --push-to-hub."):
+        advice = "Run `hf auth login` and check --hub-model-id, or leave out --push-to-hub."
+        with failure_meaning("The push to the Hub failed", advice):
             ensure_run_repository(arguments)
     store = _embed(config, data, arguments) if config.reads_features else None
+    if store is None:
+        data.examples = with_readable_images(
+            data.examples, data.skipped, skip_bad_scans=config.data.skip_bad_scans
+        )
+    data.check_has_training_rows()
     saved = _describe_run(config, data, arguments, store)
-    if resume:
-        check_same_run(saved, config.output_dir, str(resume))
     set_seed(arguments.seed)
     collator: Any
     if store is None:
-        check_images(data.examples)
-        model, collator = image_runs.start(config.model, saved)
+        model, collator = image_runs.start(config.model, config.base_model, saved)
     else:
         model, collator = feature_runs.start(config, data, store, saved)
+    if config.base_model != SMALL_DECODER:
+        saved = replace(saved, base_sample=on_main_process(arguments, lambda: base_sample(model)))
+    saved = on_main_process(arguments, lambda: check_resume(saved, start, config))
     check_prompts(data.examples, collator.tokenizer)
     _say_what_was_read(arguments, data, collator.tokenizer, saved)
     # A checkpoint's weights have had their warm-up.
-    if (steps := config.features.reading_warmup_steps) and not resume:
+    if (steps := config.features.reading_warmup_steps) and not start.earlier:
         say(arguments, feature_runs.warm_up(model, collator, data, steps, arguments))
-    trainer = DiagnosticTrainer(
+    trainer = CommandTrainer(
+        saved,
         model=model,
         args=arguments,
         train_dataset=data.of(TRAIN),
         eval_dataset=data.of(VALIDATION) or None,
         data_collator=collator,
         processing_class=collator.processor if store is None else collator.tokenizer,
-        callbacks=[SaveRunCallback(saved, replaces_a_run=config.data.overwrite), *callbacks],
+        callbacks=list(callbacks),
         concepts=data.vocabulary,
         diagnostic_config=config.loss,
     )
-    run = PreparedRun(trainer, collator, data.of(VALIDATION), saved, resume)
+    run = PreparedRun(trainer, collator, data.of(VALIDATION), start, out)
     if config.scores_validation:
         trainer.add_callback(_report_scores(run, data.vocabulary, config))
     if patience := config.validation.early_stopping_patience:
@@ -107,8 +150,7 @@ def prepare_run(config: RunConfig, *, callbacks: Sequence[TrainerCallback] = ())
 def _report_scores(run: PreparedRun, vocabulary: ConceptVocabulary, config: RunConfig) -> TrainerCallback:
     limit = config.validation.score_validation_limit
     rows = first_scans([example for example in run.validation if example["text"]], limit)
-    longest = min(Decoding.max_new_tokens, run.saved.max_report_tokens + 1)
-    decoding = Decoding(batch_size=run.trainer.args.per_device_eval_batch_size, max_new_tokens=longest)
+    decoding = Decoding(batch_size=run.trainer.args.per_device_eval_batch_size)
     return ReportScoresCallback(
         run.trainer,
         rows,
@@ -144,11 +186,10 @@ def _embed(config: RunConfig, data: TrainingData, arguments: TrainingArguments) 
     if result.embedded:  # Processes take turns at the store, so only the first finds anything to embed.
         print(result.summary(), file=sys.stderr)
     data.examples = feature_runs.with_features(
-        data.examples, result, data.skipped, skip_bad_scans=config.features.skip_bad_scans
+        data.examples, result, data.skipped, skip_bad_scans=config.data.skip_bad_scans
     )
     for message in result.failures.values():
         say(arguments, f"Skipped {message}")
-    data.check_has_training_rows()
     return result.store
 
 
@@ -164,6 +205,8 @@ def _describe_run(
         tile_images=config.model.tile_images,
         max_image_size=config.model.max_image_size if store is None else 0,
         features=None if store is None else store.record,
+        settings=settings_to_record(config, arguments, data),
+        row_keys=data.row_keys,
     )
 
 

@@ -1,6 +1,6 @@
 """The folder of a search. It remembers what its runs share, so that a resumed search stays matched."""
 
-import shutil
+import os
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +8,7 @@ from huggingface_hub.utils.sha import sha_fileobj
 
 from dloss_hf.files.errors import DlossError, require
 from dloss_hf.files.versioned import read_versioned, write_versioned
+from dloss_hf.workflows.replacing import REPLACEMENT, finish_moving, move_in, remove
 from dloss_hf.workflows.train.config import RunConfig
 
 _KIND, _VERSION = "search", 1
@@ -35,6 +36,7 @@ class SearchFolder:
         self.page = path / "comparison.html"
         self.results = path / "results.json"
         self._record = path / "dloss_search.json"
+        self._own = (path / "runs", self.best_config, self.page, self.results)
 
     def run(self, trial: str, seed: int) -> Path:
         return self.path / "runs" / trial / f"seed-{seed}"
@@ -43,27 +45,37 @@ class SearchFolder:
         """It is written last, so it marks a finished run."""
         return self.run(trial, seed) / "validation.jsonl"
 
-    def check(self, shared: dict[str, Any], *, overwrite: bool) -> None:
+    def working_folder(self, *, overwrite: bool) -> "SearchFolder":
+        """This one or, while its search is being replaced, one inside it."""
         require(not self.path.is_file(), f"{self.path} is a file. --output-dir takes a folder.")
-        if not self._record.exists():
-            for path in (self.path / "runs", self.best_config, self.page, self.results):
-                require(not path.exists(), f"{path} is not from a search. Choose another --output-dir.")
-        elif not overwrite and self._holds_training():
-            earlier = read_versioned(self._record, _KIND, _VERSION).get("shared", {})
-            for name in sorted({*earlier, *shared}):
-                if earlier.get(name) != shared.get(name):
-                    raise DlossError(
-                        f"The search in {self.path} was run with another {name}, so new runs would not match "
-                        "its finished ones. Put it back, choose another --output-dir, or add --overwrite."
-                    )
+        finish_moving(self.path)
+        for path in () if self._record.exists() else self._own:
+            require(not path.exists(), f"{path} is not from a search. Choose another --output-dir.")
+        inner = SearchFolder(self.path / REPLACEMENT)
+        return inner if inner._holds_training() or (overwrite and self._holds_training()) else self
+
+    def shared(self) -> dict[str, Any]:
+        """What its runs have in common. Empty if nothing was trained yet."""
+        return (
+            read_versioned(self._record, _KIND, _VERSION).get("shared", {}) if self._holds_training() else {}
+        )
+
+    def check(self, shared: dict[str, Any]) -> None:
+        earlier = self.shared() or shared
+        for name in sorted({*earlier, *shared}):
+            if earlier.get(name) != shared.get(name):
+                raise DlossError(
+                    f"The search in {self.path} was run with another {name}, so new runs would not match "
+                    "its finished ones. Put it back, choose another --output-dir, or add --overwrite."
+                )
 
     def claim(self, shared: dict[str, Any], *, overwrite: bool) -> None:
-        if overwrite:
-            for path in (self.best_config, self.page, self.results):
-                path.unlink(missing_ok=True)
-            if (self.path / "runs").exists():
-                shutil.rmtree(self.path / "runs")
+        for path in self._own if overwrite else ():
+            remove(path)
         write_versioned(self._record, _KIND, _VERSION, {"shared": shared})
+
+    def replace_by(self, inner: "SearchFolder") -> None:
+        move_in(inner.path, self._own)
 
     def _holds_training(self) -> bool:
         """A search that was refused before its first checkpoint has nothing to match."""
@@ -80,7 +92,7 @@ def shared_settings(config: RunConfig) -> dict[str, Any]:
 
 
 def _digest(name: str) -> str:
-    path = Path(name).expanduser()
+    path = Path(os.path.expanduser(name))
     if not path.is_file():
         return name
     with path.open("rb") as stream:

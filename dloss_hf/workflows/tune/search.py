@@ -4,7 +4,7 @@ import gc
 import shutil
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -40,6 +40,7 @@ class TuneOptions:
     metric: str = "finding_f1_earned"  # its mean over the seeds picks the best
     metrics: Sequence[str] = DEFAULT_METRICS  # the text metrics of the final comparison
     labels: str | None = None  # a label table as the truth
+    text: bool = False  # whether the page shows reports and ids
     decoding: Decoding = field(default_factory=Decoding)
 
     def __post_init__(self) -> None:
@@ -57,15 +58,22 @@ class Search:
 
     def __init__(self, config: RunConfig, options: TuneOptions | None = None) -> None:
         require(not config.settings.get("push_to_hub"), "A search pushes no model. Leave out push_to_hub.")
+        resume = config.settings.get("resume_from_checkpoint")
+        require(resume in (None, "last"), "A search resumes by itself. Leave out resume_from_checkpoint.")
         config.check_model_choice()
         self._config, self._options = config, options or TuneOptions()
-        self.folder = SearchFolder(config.output_dir)
         self.baseline = baseline_trial(config)
         self.trials = grid_trials(config, self._options.grid or default_grid(config.loss))
         self.arguments: TrainingArguments = config.training_arguments()
         self.seeds = list(self._options.seeds or [self.arguments.seed])
         self._deciding_text = [name for name in TEXT_METRICS if name == self._options.metric]
-        self._shared = shared_settings(config) | vars(self._options.decoding)
+        self.out, overwrite = SearchFolder(config.output_dir), config.data.overwrite
+        self.folder = on_main_process(self.arguments, lambda: self.out.working_folder(overwrite=overwrite))
+        self._decoding = self._options.decoding
+        if not overwrite and not self._decoding.max_new_tokens:  # A resumed search keeps its limit.
+            limit = on_main_process(self.arguments, self.folder.shared).get("max_new_tokens")
+            self._decoding = replace(self._decoding, max_new_tokens=limit)
+        self._shared = shared_settings(config) | vars(self._decoding)
         self._shared["number of processes"] = self.arguments.world_size
         on_main_process(self.arguments, self._check)
 
@@ -98,7 +106,8 @@ class Search:
         return on_main_process(self.arguments, self._conclude)
 
     def _check(self) -> None:
-        self.folder.check(self._shared, overwrite=self._config.data.overwrite)
+        if not self._config.data.overwrite:
+            self.folder.check(self._shared)
         # A default metric that cannot be computed is only named in the comparison.
         asked = () if self._options.metrics is DEFAULT_METRICS else self._options.metrics
         check_computable(text_metrics([*self._deciding_text, *asked]), self._config.model.trust_remote_code)
@@ -113,7 +122,7 @@ class Search:
         unwritten = read_run([prediction_row(row, "") for row in examples], name="the validation rows")
         self._plan(run.trainer.concepts).check_rows(unwritten)
         run.train()
-        decoding = self._options.decoding
+        decoding = self._decoding
 
         def write(batch: range) -> list[str]:
             rows = examples[batch.start : batch.stop]
@@ -131,7 +140,7 @@ class Search:
     def _with_store(self, config: RunConfig) -> RunConfig:
         """Every run, and a later one from the best config, reads one store: each scan is embedded once."""
         if config.reads_features and not config.features.features:
-            return config.replace(features=self.folder.path.absolute() / "features")
+            return config.replace(features=self.out.path.absolute() / "features")
         return config
 
     def _finish(self, trial: Trial, seed: int, rows: list[dict[str, Any]]) -> None:
@@ -176,6 +185,7 @@ class Search:
             names=("Cross-entropy", "DLoss"),
             notes=_notes(ranked, baseline, metric),
             page=self.folder.page,
+            page_text=self._options.text,
             trust_remote_code=self._config.model.trust_remote_code,
         )
         of_this_search = ("output_dir", "overwrite", "resume_from_checkpoint")
@@ -190,6 +200,8 @@ class Search:
             "comparison": comparison,
         }
         write_versioned(self.folder.results, "search-results", 1, results)
+        if self.folder.path != self.out.path:
+            self.out.replace_by(self.folder)
         return results
 
 
