@@ -26,7 +26,7 @@ class TrainingData:
     prompt: PromptTemplate
     test_rows: int
     skipped: Counter[str]
-    digest: str  # of all that the examples teach, wherever their files lie
+    digest: str  # of the rows and their labels, wherever their files lie
     row_keys: dict[str, str]  # as in `SavedRun`
 
     def of(self, split: str) -> list[Example]:
@@ -75,6 +75,7 @@ def read_training_data(
     check_splits_are_apart(rows)
     examples = [example for example in rows if example["split"] != TEST]
     test_rows = len(rows) - len(examples)
+    digest = _digest(examples)  # before the split into organs, which a later release may do better
     keys = {
         split: " ".join(row["key"] for row in rows if row["split"] == split) for split in (TRAIN, VALIDATION)
     }
@@ -93,13 +94,21 @@ def read_training_data(
         examples += undescribed_organs(examples)
     prompt = prompt or PromptTemplate(ORGAN_PROMPT if by_organ else REPORT_PROMPT)
     prompt.add_to(examples)
-    data = TrainingData(examples, vocabulary, prompt, test_rows, reader.skipped, _digest(examples), keys)
+    data = TrainingData(
+        examples,
+        vocabulary,
+        prompt,
+        test_rows,
+        reader.skipped,
+        digest + (_digest(examples) if labels else ""),
+        keys,
+    )
     data.check_has_training_rows()
     return data
 
 
 def _digest(examples: Sequence[ExampleLike]) -> str:
-    taught = ("label_ids", "split", "text", "prompt", *ROW_COLUMNS)
+    taught = ("label_ids", "split", "text", "quoted", *ROW_COLUMNS)
     return short_hash(
         [short_hash([*map(row.get, taught), *map(basename, row["images"])]) for row in examples]
     )

@@ -21,10 +21,10 @@ from dloss_hf.workflows.training_data import TrainingData
 # With another value the stored weights, optimizer or count of steps would mean something else.
 _FIXED = (
     *("lora_r", "lora_alpha", "lora_targets", "projector_modules", "projector", "resampler_tokens"),
-    *("standardize_features", "small_width", "small_layers", "small_vocab_size", "tile_images"),
-    *("max_image_size", "validation_fraction", "early_stopping_patience", "optim", "seed", "data_seed"),
-    *("rows in each update", "prompt", "organs", "features"),
+    *("standardize_features", "small_width", "small_layers", "small_vocab_size", "undescribed_organs"),
+    *("validation_fraction", "early_stopping_patience", "optim", "seed", "data_seed", "rows in each update"),
 )
+_FIXED_IN_RUN_FILE = ("prompt", "organs", "tile_images", "max_image_size", "features")
 # The optimizer's state holds the first five, and a resumed run has had its reading warm-up.
 _KEPT = ("learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon", "reading_warmup_steps")
 _APPLIED = ("lr_scheduler_type", "warmup_steps", "lora_dropout", "feature_dropout", "max_report_tokens")
@@ -37,7 +37,7 @@ def settings_to_record(config: RunConfig, arguments: TrainingArguments, data: Tr
     values["rows in each update"] = (
         arguments.per_device_train_batch_size * arguments.gradient_accumulation_steps * arguments.world_size
     )
-    own = {name: values[name] for name in (*_FIXED[:-3], *_KEPT, *_APPLIED)}
+    own = {name: values[name] for name in (*_FIXED, *_KEPT, *_APPLIED)}
     return own | config.loss.to_dict() | {"concepts": data.vocabulary.fingerprint(), "rows": data.digest}
 
 
@@ -60,10 +60,10 @@ def check_resume(run: SavedRun, start: StartingPoint, config: RunConfig) -> Save
     now = vars(run) | run.settings
     changes = {
         name: f"{name} {then[name]!r}, not {now[name]!r}"
-        for name in dict.fromkeys([*_FIXED, *run.settings])
+        for name in (*_FIXED_IN_RUN_FILE, *run.settings)
         if name in then and then[name] != now[name]
     }
-    for name in (name for name in _FIXED if name in changes):
+    for name in (name for name in (*_FIXED, *_FIXED_IN_RUN_FILE) if name in changes):
         raise DlossError(f"{folder} was trained with {changes[name]}. {_WAYS_ON}")
     require(
         "rows" not in changes, f"{folder} was trained on other rows, labels or splits (--data). {_WAYS_ON}"
