@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import transformers
 from PIL import Image, ImageOps
 from torch.nn.functional import adaptive_avg_pool2d
 
@@ -29,7 +30,9 @@ class HubEncoder:
         name = settings.encoder
         try:
             self._processor = AutoImageProcessor.from_pretrained(name, trust_remote_code=trust_remote_code)
-            model = AutoModel.from_pretrained(name, trust_remote_code=trust_remote_code, dtype=torch.float32)
+            # Transformers 4 loads in float32 unasked, and 4.44 has no such keyword.
+            dtype = {} if transformers.__version__.startswith("4.") else {"dtype": torch.float32}
+            model = AutoModel.from_pretrained(name, trust_remote_code=trust_remote_code, **dtype)
         except (OSError, ValueError, ImportError) as error:
             raise DlossError(
                 f"The encoder {name!r} could not be loaded as a vision model from a folder or the Hub: "

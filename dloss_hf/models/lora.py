@@ -71,21 +71,24 @@ def _vision_tower(model: Any) -> nn.Module | None:
     """The tower under one of its usual names, or else the module built from `vision_config`."""
     # Transformers 4 has no such method.
     tower = model.get_encoder(modality="image") if hasattr(model, "get_encoder") else model
-    if tower is not model:
-        return tower
-    kind = type(getattr(model.config, "vision_config", None))
+    return _built_from("vision_config", model) if tower is model else tower
+
+
+def _built_from(config_name: str, model: Any) -> Any:
+    kind = type(getattr(model.config, config_name, None))
     built = (part for part in model.modules() if hasattr(part, "config") and type(part.config) is kind)
     return next(built, None)
 
 
 def _decoder(model: Any) -> nn.Module:
-    decoder, tower = model.get_decoder(), _vision_tower(model)
-    if decoder is model or any(module is tower for module in decoder.modules()):
-        raise DlossError(
-            f"The decoder of {type(model).__name__} cannot be told from its vision tower. Train all of it "
-            "with --lora-r 0, or use DiagnosticTrainer in a script with your own LoraConfig."
-        )
-    return decoder
+    tower = _vision_tower(model)
+    for decoder in (model.get_decoder(), _built_from("text_config", model)):
+        if decoder not in (None, model) and tower not in decoder.modules():
+            return decoder
+    raise DlossError(
+        f"The decoder of {type(model).__name__} cannot be told from its vision tower. Train all of it "
+        "with --lora-r 0, or use DiagnosticTrainer in a script with your own LoraConfig."
+    )
 
 
 def _modules_beside(parent: nn.Module, known: list[nn.Module]) -> Iterator[nn.Module]:
