@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import tempfile
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -275,7 +276,7 @@ def _locate(source: str | Path) -> Path:
     for name in BUNDLED:
         if isinstance(source, str) and typed == name.replace("-", ""):
             return _BUNDLED_FOLDER / f"{name}.json"
-    path = Path(source).expanduser()
+    path = Path(os.path.expanduser(source))
     if path.is_file():
         return path
     if not path.exists() and (path.suffix == ".json" or "/" not in str(source)):

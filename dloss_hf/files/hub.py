@@ -1,5 +1,6 @@
 """Reading from the Hub, and uploads that are private unless public is asked for."""
 
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ from dloss_hf.files.errors import DlossError
 
 def fetch_file(source: str | Path, filename: str) -> Path:
     """`source` itself if it is a file; else `filename` in that folder or Hub repository."""
-    path = Path(source).expanduser()
+    path = Path(os.path.expanduser(source))
     if path.is_file():
         return path
     if path.is_dir():

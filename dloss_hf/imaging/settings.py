@@ -3,6 +3,7 @@
 # ruff: noqa: RUF009 (`_flag` returns a `field`)
 
 import math
+import os
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
@@ -109,6 +110,8 @@ def _located(encoder: str) -> str:
         return encoder.lower()
     if _is_function(encoder):
         module, _, function = encoder.rpartition(":")
-        return f"{Path(module).expanduser().resolve()}:{function}" if module.endswith(".py") else encoder
-    folder = Path(encoder).expanduser()
+        return (
+            f"{Path(os.path.expanduser(module)).resolve()}:{function}" if module.endswith(".py") else encoder
+        )
+    folder = Path(os.path.expanduser(encoder))
     return str(folder.resolve()) if folder.is_dir() else encoder
