@@ -54,6 +54,12 @@ class CommandTrainer(DiagnosticTrainer):
                 remove(self._checkpoint_path())
             raise
 
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, *args: Any, **kwargs: Any) -> None:
+        with failure_meaning(
+            f"{resume_from_checkpoint} does not fit this run's model", "Give its own settings."
+        ):
+            super()._load_from_checkpoint(resume_from_checkpoint, *args, **kwargs)
+
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         super().save_model(output_dir, _internal_call)
         if self.args.should_save:
