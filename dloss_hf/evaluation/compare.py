@@ -108,7 +108,7 @@ def _distinct_runs(
     baselines: list[RunReports], candidates: list[RunReports]
 ) -> tuple[list[RunReports], list[RunReports], bool]:
     """Each side without its repeats, and whether what is left still forms pairs, one for each seed."""
-    texts = [[tuple(r.prediction for r in run.reports) for run in runs] for runs in (baselines, candidates)]
+    texts = [[tuple(r.prediction for r in run.reports) for run in side] for side in (baselines, candidates)]
     before, after = ([side.index(run) for run in dict.fromkeys(side)] for side in texts)
     paired = before == after and (len(baselines) == len(candidates) or len(before) == 1)
     return [baselines[at] for at in before], [candidates[at] for at in after], paired

@@ -56,10 +56,9 @@ def print_comparison(result: Result) -> None:
                 points(row["candidate"]),
                 points(row["difference"], "+"),
                 interval_text(row["study_interval"]),
-                *[interval_text(row["seed_interval"]), f"{row['seeds_improved']}/{result['seeds']}"][
-                    :of_seeds
-                ],
-            ]
+                interval_text(row["seed_interval"]),
+                f"{row['seeds_improved']}/{result['seeds']}",
+            ][: len(headings)]
             for name, row in part["metrics"].items()
         ]
         sides = [part["baseline"], part["candidate"]]

@@ -22,17 +22,11 @@ _CORPUS_SCORES = {"bleu4": overlap.bleu_score, "meteor": meteor_score}
 
 def check_computable(metrics: Iterable[str], trust_remote_code: bool = False) -> None:
     """Raise now if a metric lacks its package, Java or its weights."""
-    for metric in metrics:
-        try:
-            if metric in CLINICAL_METRICS:
-                # On several GPUs, GREEN looks for its weights only when it is called.
-                clinical_statistics(metric, [("Clear.", "Clear.")], trust_remote_code)
-            else:
-                _ROW_STATISTICS.get(metric, overlap.rouge_statistics)([("clear", "clear")])
-        except DlossError as error:
-            raise DlossError(
-                f"{TEXT_METRICS[metric]} was asked for, but cannot be computed. {error}"
-            ) from error
+    # It scores one row, since on several GPUs GREEN looks for its weights only when it is called.
+    scorer = TextScorer(["Clear."], [["Clear."]], list(metrics), trust_remote_code=trust_remote_code)
+    scorer.statistics([0], np.zeros(1, dtype=int))
+    for metric, reason in scorer.not_computed.items():
+        raise DlossError(f"{TEXT_METRICS[metric]} was asked for, but cannot be computed. {reason}")
 
 
 class TextScorer:

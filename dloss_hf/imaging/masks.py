@@ -1,7 +1,6 @@
 """TotalSegmentator's masks, as the eleven organ groups of an abdominal report."""
 
 import re
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -97,10 +96,9 @@ def _labels_by_organ(mask: Volume) -> dict[str, list[int]]:
     if top in (1, 255) and (organ := _organ_named_by(mask.path)):
         return {organ: [top]}
     if top == 1:
-        warnings.warn(
-            f"{mask.path} holds label 1 alone, which is read as the spleen. If it marks another organ, "
-            "name it after that one, such as liver.nii.gz.",
-            stacklevel=2,
+        raise DlossError(
+            f"{mask.path} holds label 1 alone, and nothing says which organ that is. Name the file after "
+            "it, such as liver.nii.gz."
         )
     return {organ: list(classes.values()) for organ, classes in ORGAN_CLASSES.items()}
 

@@ -70,8 +70,8 @@ def test_a_folder_is_matched_by_name_and_cysts_join_their_kidney(tmp_path, scan)
 def test_a_binary_mask_is_the_organ_that_names_it(tmp_path, scan):
     liver = (LABELS == 5).astype(np.uint8)
     assert list(marked(save_volume(tmp_path / "liver.nii", liver), scan)) == ["liver"]
-    with pytest.warns(UserWarning, match="read as the spleen"):
-        assert list(marked(save_volume(tmp_path / "seg.nii", liver), scan)) == ["spleen"]
+    with pytest.raises(DlossError, match="nothing says which organ"):
+        marked(save_volume(tmp_path / "seg.nii", liver), scan)
 
 
 def test_the_margin_is_in_millimetres_and_stops_at_the_edge(tmp_path, scan):
