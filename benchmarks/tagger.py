@@ -1,8 +1,9 @@
-"""The tagger's accuracy on NegEx and Open-i, and its speed.
+"""The tagger's accuracy on NegEx, Open-i and CT-RATE, and its speed.
 
     python benchmarks/tagger.py DATA
 
-DATA holds negex/sentences.tsv, openi/reports.csv and openi/labels.csv (see docs/tagger.md).
+DATA holds negex/sentences.tsv, openi/reports.csv, openi/labels.csv and chest_ct/reports.csv
+(see docs/tagger.md).
 """
 
 import argparse
@@ -14,7 +15,10 @@ from collections import Counter
 from pathlib import Path
 
 from dloss_hf import ConceptVocabulary
+from dloss_hf.reports.agreement import scores
 
+# CT-RATE's labellers count small nodes too, and the vocabulary only enlarged ones. "micro" leaves it out.
+APART = "Lymphadenopathy"
 # Each is repeated to make one report, as a looping language model would write it.
 DEGENERATE_TEXTS = {
     "no_punctuation": "no effusion the heart is enlarged possible edema ",
@@ -22,6 +26,9 @@ DEGENERATE_TEXTS = {
     "one_list": "effusion, heart and lungs, enlarged or ",
     "labels": "edema: no ",
     "lines": "Heart\n- no edema\n",
+    "sites": "plaque in the aorta, in the heart and ",
+    "attributes": "no" + " node with" * 100_000,
+    "markup": "<b>no</b>&nbsp;edema<br>",
     "one_word": "a",
     "full_stops": ". ",
     "white_space": " \n",
@@ -31,17 +38,6 @@ DEGENERATE_TEXTS = {
 def read_rows(path: Path, **dialect: object) -> list[dict[str, str]]:
     with path.open(encoding="utf-8", newline="") as stream:
         return list(csv.DictReader(stream, **dialect))
-
-
-def scores(outcomes: Counter[tuple[bool, bool]]) -> dict[str, float]:
-    """Percentages from counts of (truth, prediction)."""
-    hit, missed, invented = outcomes[True, True], outcomes[True, False], outcomes[False, True]
-    return {
-        "f1": round(200 * hit / max(1, 2 * hit + missed + invented), 1),
-        "precision": round(100 * hit / max(1, hit + invented), 1),
-        "recall": round(100 * hit / max(1, hit + missed), 1),
-        "positives": hit + missed,
-    }
 
 
 def is_negated(phrase: str, sentence: str) -> bool:
@@ -68,20 +64,33 @@ def openi_reports(data: Path, split: str | None = None) -> dict[str, str]:
     }
 
 
-def openi_scores(data: Path, split: str) -> dict[str, dict[str, float]]:
-    """F1 of the present mentions against the human codes, for each finding and pooled ("micro")."""
-    vocabulary = ConceptVocabulary.from_pretrained("chest-xray")
-    labels = {row.pop("uid"): row for row in read_rows(data / "openi" / "labels.csv")}
-    concepts = {column: vocabulary.find_concept(column) for column in next(iter(labels.values()))}
+def label_scores(name: str, reports: list[tuple[str, dict[str, str]]]) -> dict[str, dict[str, float]]:
+    """F1 of the present mentions against each report's labels, for each finding and pooled ("micro")."""
+    vocabulary = ConceptVocabulary.from_pretrained(name)
+    concepts = {column: vocabulary.find_concept(column) for column in reports[0][1]}
     outcomes: dict[str, Counter[tuple[bool, bool]]] = {column: Counter() for column in concepts}
-    for uid, text in openi_reports(data, split).items():
+    for text, labels in reports:
         present = {
             (found.organ, found.concept) for found in vocabulary.tag(text) if found.status == "present"
         }
         for column, concept in concepts.items():
-            outcomes[column][labels[uid][column] == "1", concept in present] += 1
-    outcomes = {"micro": sum(outcomes.values(), Counter()), **outcomes}
-    return {column: scores(counts) for column, counts in outcomes.items()}
+            outcomes[column][labels[column] == "1", concept in present] += 1
+    pooled = sum((counts for column, counts in outcomes.items() if column != APART), Counter())
+    return {column: scores(counts) for column, counts in {"micro": pooled, **outcomes}.items()}
+
+
+def openi_scores(data: Path, split: str) -> dict[str, dict[str, float]]:
+    labels = {row.pop("uid"): row for row in read_rows(data / "openi" / "labels.csv")}
+    return label_scores(
+        "chest-xray", [(text, labels[uid]) for uid, text in openi_reports(data, split).items()]
+    )
+
+
+def ct_rate_scores(data: Path, split: str) -> dict[str, dict[str, float]]:
+    """Every fourth report is the test split. The rules were developed on the others."""
+    rows = read_rows(data / "chest_ct" / "reports.csv")
+    rows = [row for at, row in enumerate(rows) if (at % 4 == 3) == (split == "test")]
+    return label_scores("chest-ct", [(row["report_text"], dict(list(row.items())[2:])) for row in rows])
 
 
 def speed(data: Path, repeats: int = 5) -> dict[str, object]:
@@ -118,12 +127,13 @@ def speed(data: Path, repeats: int = 5) -> dict[str, object]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("data", type=Path)
-    parser.add_argument("--split", default="test", choices=["train", "validation", "test"], help="of Open-i")
-    parser.add_argument("--only", choices=["negation", "openi", "speed"])
+    parser.add_argument("--split", default="test", choices=["train", "validation", "test"])
+    parser.add_argument("--only", choices=["negation", "openi", "ct_rate", "speed"])
     args = parser.parse_args()
     parts = {
         "negation": lambda: negation_scores(args.data),
         "openi": lambda: openi_scores(args.data, args.split),
+        "ct_rate": lambda: ct_rate_scores(args.data, args.split),
         "speed": lambda: speed(args.data),
     }
     print(json.dumps({name: run() for name, run in parts.items() if args.only in (None, name)}, indent=2))

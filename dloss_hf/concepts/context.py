@@ -1,4 +1,4 @@
-"""Whose finding it is where the sentence names no organ."""
+"""The organs that a finding may belong to when its sentence names none."""
 
 from dataclasses import dataclass
 

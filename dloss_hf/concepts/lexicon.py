@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 from dloss_hf.concepts.mention import NORMAL
@@ -45,6 +45,7 @@ class Lexicon:
         self.qualities: PhraseIndex[Entry] = PhraseIndex()  # words that need a structure: "enlarged"
         self.normal_wording: PhraseIndex[Entry] = PhraseIndex()
         self.has_punctuated_phrase = False
+        self._owners = cache(self._with_organs)
         self._quality_entries: dict[Words, Entry] = {}
 
         # Names that the rules' anatomy lacks, and the organs that each structure belongs to.
@@ -71,16 +72,18 @@ class Lexicon:
                 for name in narrower:
                     self.wider.setdefault((organ, name), []).append((organ, concept))
 
-    def organs_at(self, sites: Iterable[Match]) -> tuple[str, ...]:
-        """The organs that matches of `self.sites` name."""
-        structures = (structure for site in sites for structure in site.value)
+    def _with_organs(self, structures: tuple[Words, ...]) -> Owners:
+        return (*structures, *self.organs_named(structures))
+
+    def organs_named(self, structures: Iterable[Words]) -> tuple[str, ...]:
+        """The organs that these structures belong to."""
         return tuple(dict.fromkeys(organ for name in structures for organ in self.organs_of.get(name, ())))
 
     def owners_at(self, sites: Iterable[Match]) -> dict[Owners, Match]:
         """Each distinct name among `sites`, with its first match."""
         found: dict[Owners, Match] = {}
         for site in sites:
-            found.setdefault((*site.value, *self.organs_at([site])), site)
+            found.setdefault(self._owners(tuple(site.value)), site)
         return found
 
     def is_far(self, entry: Entry, places: Iterable[Owners]) -> bool:
@@ -88,7 +91,7 @@ class Lexicon:
         region = self.rules.region_of
         own = {region(name) for organ in entry.by_owner for name in self.owners_of.get(organ, ())} - {None}
         regions = {None if entry.meanings(owners) else region(owners[0]) for owners in places}
-        return bool(own and regions) and None not in regions and own.isdisjoint(regions)
+        return bool(own) and None not in regions and own.isdisjoint(regions)
 
     def _structures(self, names: Iterable[str]) -> list[Words]:
         structures: dict[Words, None] = {}

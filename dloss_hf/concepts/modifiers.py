@@ -4,7 +4,7 @@
 the liver in "the liver lesion has enlarged".
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from dloss_hf.concepts.rules import Rules
 from dloss_hf.concepts.segments import Segment
@@ -21,10 +21,10 @@ class Modifiers:
     """The noun phrases of one sentence, as far as word lists can tell them."""
 
     def __init__(
-        self, words: Sequence[str], findings: Sequence[Match], subjects: Subjects, rules: Rules
+        self, words: Sequence[str], finding_words: Iterable[int], subjects: Subjects, rules: Rules
     ) -> None:
         self._words, self._subjects, self._rules = words, subjects, rules
-        self._known = {at: _FINDING for match in findings for at in range(match.first, match.last)}
+        self._known = dict.fromkeys(finding_words, _FINDING)
         self._known.update((at, _SITE) for site in subjects.named for at in range(site.first, site.last))
 
     def describes_finding(self, match: Match) -> bool:
@@ -43,7 +43,7 @@ class Modifiers:
         return subject == _FINDING and (is_participle or self._has_verb(segment, match))
 
     def describes_other_noun(self, match: Match) -> bool:
-        """As in "the heart is stable and there is a large pseudotumor"."""
+        """Whether the word describes an unknown noun: "the heart is stable, with a large pseudotumor"."""
         segment = self._subjects.segment_at(match.last - 1)
         if self._has_site(max(segment.first, match.first - 2), segment.last):
             return False
@@ -53,7 +53,7 @@ class Modifiers:
         return self._rules.verbs.isdisjoint(earlier) and self._head(match.last, segment.last) == _OTHER
 
     def has_other_subject(self, match: Match) -> bool:
-        """As in "the liver is enlarged and the other organs are normal"."""
+        """Whether the subject is an unknown noun: "the liver is large and the other organs are normal"."""
         segment = self._subjects.segment_at(match.last - 1)
         return (
             self._has_verb(segment, match)

@@ -56,6 +56,8 @@ class Scopes:
         if any(segment.triggers for segment in self.segments):
             self._spread_forward()
             self._spread_backward()
+            for segment in self.segments:
+                self._reach_one_back(segment)
         if not _LABEL_ENDS.isdisjoint(self._words):
             self._read_answers()
 
@@ -66,7 +68,7 @@ class Scopes:
         return left.status if left and (left.status == ABSENT or not right) else right or PRESENT
 
     def is_denied_later(self, subject: Match, quality: Match) -> bool:
-        """As in "nodes are not seen at a pathological size", where the negation comes between the two."""
+        """Whether a negation stands between the two: "nodes are not seen at a pathological size"."""
         is_after = subject.last < quality.first and self._words[quality.first - 1] in self._rules.prepositions
         return is_after and self._from_right[subject.last - 1] == ABSENT
 
@@ -75,15 +77,13 @@ class Scopes:
         return self._from_left[word]
 
     def _is_taken_as_known(self, word: int) -> bool:
-        """Whether a finding only says where another would be: "no cavity within the consolidation"."""
+        """Whether a finding is named only as a place or a cause: "no cavity within the consolidation"."""
         rules, words = self._rules, self._words
         if words[word] != FINDING:
             return False
         for last in range(word + 1, max(0, word - _MAX_ADJECTIVES - 1), -1):
-            if any(
-                tuple(self._written[max(0, last - n) : last]) in rules.known_finding_openings
-                for n in (1, 2, 3)
-            ):
+            before = tuple(self._written[max(0, last - 3) : last])
+            if not rules.known_finding_openings.isdisjoint((before, before[-2:], before[-1:])):
                 return True
             if last <= word and words[last - 1] not in rules.assertive_openings:
                 return False
@@ -137,29 +137,20 @@ class Scopes:
 
     def _stands_alone(self, segment: Segment, scope: Scope, had_verb: bool) -> bool:
         """Whether a segment makes its own statement, and so does not continue the list after a trigger."""
-        rules = self._rules
+        rules, words = self._rules, self._words
         if segment.is_new_clause:
             return True
         if not rules.with_words.isdisjoint(segment.joint):
             # "No node with a large diameter" denies one thing, unlike "no edema with a small effusion".
-            denied = self._words[scope.trigger.last : segment.first - 1]
-            is_attribute = tuple(denied[-1:]) in rules.structures_named and FINDING not in denied
+            denied = words[max(scope.trigger.last, segment.first - _MAX_SUBJECT_WORDS) : segment.first - 1]
+            is_structure = (self._written[segment.first - 2],) in rules.structures_named
+            is_attribute = is_structure and (FINDING not in denied or denied[-1] == FINDING)
             return not (is_attribute or (not had_verb and self._is_only_seen(segment)))
         if segment.first >= segment.last or segment.joint <= {"/", "(", ")"} or segment.or_ahead:
             return False
-        opening, closing = self._words[segment.first], self._words[segment.last - 1]
-        is_object = self._words[scope.trigger.last - 1] in rules.prepositions and segment.and_ahead
-        if (
-            is_object and NEGATION_UNTIL_VERB in scope.trigger.value
-        ):  # "removal of the tube and the left line"
-            own = self._words[segment.first : segment.last]
-            opening = next((word for word in own if word not in rules.filler_words), opening)
-        if (
-            not rules.assertive_openings
-        ):  # rules without grammar: after a comma, a list goes on with a finding
-            return "," in segment.joint and opening != FINDING
+        opening, closing = self._opening(segment, scope.trigger), words[segment.last - 1]
         if closing in rules.linking_words:  # "again noted"
-            closing = self._words[segment.last - 2]
+            closing = words[segment.last - 2]
         if NEGATION_OF_ONE_ITEM in scope.trigger.value or self._has_own_hedge(segment):
             return True
         if NEGATION_UNTIL_VERB in scope.trigger.value and FALSE_TRIGGER in segment.opening_kinds:
@@ -170,15 +161,26 @@ class Scopes:
             return segment.has_verb
         if opening in rules.assertive_openings or opening[0].isdigit() or closing in rules.assertive_endings:
             return True
+        if not rules.assertive_openings and "," in segment.joint and opening != FINDING:
+            return True  # rules that list no such openings: any word but a finding is one
         if not segment.has_verb or had_verb:
             return segment.has_verb
         if "," not in segment.joint:
             return opening != FINDING and not (segment.joint <= DASHES and self._is_only_seen(segment))
         # "No mass, scar-nodule is seen" is a list, but "no mass, catheter is seen" two statements.
-        items = bisect_left(self._finding_starts, segment.last) - bisect_left(
-            self._finding_starts, scope.trigger.last
+        first, last = (bisect_left(self._finding_starts, at) for at in (scope.trigger.last, segment.last))
+        return not (last - first > 2 and opening == FINDING and self._is_only_seen(segment))
+
+    def _opening(self, segment: Segment, trigger: Match) -> str:
+        """A segment's first telling word. After "removal of", the items of a list keep their articles."""
+        rules, own = self._rules, self._words[segment.first : segment.last]
+        takes_objects = (
+            NEGATION_UNTIL_VERB in trigger.value and self._words[trigger.last - 1] in rules.prepositions
         )
-        return not (items > 2 and opening == FINDING and self._is_only_seen(segment))
+        if takes_objects and (own[0],) in rules.description_openings and not segment.has_verb:
+            return FINDING
+        skipped = rules.filler_words if takes_objects and segment.and_ahead else ()
+        return next((word for word in own if word not in skipped), own[0])
 
     def _is_only_seen(self, segment: Segment) -> bool:
         """Whether a segment is a bare noun and "is seen", which can close a negated list."""
@@ -187,7 +189,7 @@ class Scopes:
         return is_seen and words[0] not in rules.assertive_openings and not segment.triggers
 
     def _closes_list(self, segment: Segment, following: Segment, scope: Scope) -> bool:
-        """As in "no acute findings, scoliosis" and "possible edema, and scoliosis"."""
+        """Whether a comma ends the list: "no acute findings, scoliosis", "possible edema, and scar"."""
         if "," not in following.joint or following.or_ahead or following.item_follows:
             return False
         is_only_item = scope.trigger.first >= segment.first
@@ -213,7 +215,8 @@ class Scopes:
         return follows_finding or following in self._rules.prepositions or not following[0].isalnum()
 
     def _spread_backward(self) -> None:
-        rules = self._rules
+        rules, words = self._rules, self._words
+        persists = rules.verbs & rules.assertive_endings
         status: str | None = None
         in_list = lacks_subject = False
         later = self.segments[-1]
@@ -226,33 +229,26 @@ class Scopes:
                 if not (in_list and self._is_earlier_item(segment, later)):
                     status = None
             at = segment.last
-            opening = self._words[later.first : later.first + 1]  # "has resolved on the left but persists"
-            goes_on = later is not segment and bool(
-                rules.assertive_endings & rules.verbs.intersection(opening)
-            )
-            for trigger in reversed(segment.triggers):
-                if self._looks_back(trigger, segment) and not (
-                    goes_on or self._is_about_a_part(trigger, segment)
-                ):
-                    at = trigger.first
+            # "The effusion has resolved on the left but persists on the right."
+            is_kept = later is not segment and not persists.isdisjoint(words[later.first : later.first + 1])
+            for trigger in () if is_kept else reversed(segment.triggers):
+                if self._looks_back(trigger, segment) and not self._is_about_a_part(trigger, segment):
+                    at, opening, in_list = trigger.first, words[segment.first], False
                     status = ABSENT if NEGATION_AFTER in trigger.value else UNCERTAIN
-                    in_list = False
-                    word = self._words[segment.first]
-                    lacks_subject = word in rules.verbs or (
-                        at == segment.first and word not in rules.prepositions
-                    )
+                    is_bare = at == segment.first and opening not in rules.prepositions
+                    lacks_subject = is_bare or opening in rules.verbs
             self._from_right[segment.first : at] = [status] * (at - segment.first)
             later = segment
-        for segment in self.segments:
-            for trigger in segment.triggers:
-                if ALTERNATIVE in trigger.value and not (
-                    segment.is_new_clause and trigger.first == segment.first
-                ):
-                    self._hedge_finding_before(trigger.first)
-                elif NEGATION_SUFFIX in trigger.value and self._words[trigger.first - 1 : trigger.first] == [
-                    FINDING
-                ]:
-                    self._from_right[trigger.first - 1] = ABSENT
+
+    def _reach_one_back(self, segment: Segment) -> None:
+        """Triggers that govern only the finding before them: "scar versus atelectasis", "tube removal"."""
+        for first, _, kinds in segment.triggers:
+            if ALTERNATIVE in kinds and not (segment.is_new_clause and first == segment.first):
+                near = range(first - 1, -1, -1)[:_MAX_ALTERNATIVE_GAP]
+                for at in [at for at in near if self._words[at] == FINDING][:1]:
+                    self._from_right[at] = self._from_right[at] or UNCERTAIN
+            elif NEGATION_SUFFIX in kinds and first and self._words[first - 1] == FINDING:
+                self._from_right[first - 1] = ABSENT
 
     def _is_about_a_part(self, trigger: Match, segment: Segment) -> bool:
         """Whether a trigger leaves the finding alone, as in "the tip of the tube is not seen"."""
@@ -263,9 +259,8 @@ class Scopes:
         for owner in reversed(self.segments[max(0, at - _MAX_LIST_ITEMS) : at + 1]):  # "the tips of a and b"
             if owner is not segment and owner.has_verb:
                 break
-            subject = self._written[
-                owner.first : min(trigger.first, owner.last, owner.first + _MAX_SUBJECT_WORDS)
-            ]
+            end = min(trigger.first, owner.last, owner.first + _MAX_SUBJECT_WORDS)
+            subject = self._written[owner.first : end]
             nouns = takewhile(lambda word: word not in rules.prepositions, subject)
             if rules.part_nouns.find([*sorted(owner.joint), *nouns]):
                 return True
@@ -287,13 +282,6 @@ class Scopes:
         # "Small effusion, pneumothorax not seen" is two statements, and "the tube, the line and ..." a list.
         is_item = opening in rules.filler_words and (later.and_ahead or later.joint <= DASHES)
         return is_item or not (opening in rules.assertive_openings and later.joint <= DASHES | {","})
-
-    def _hedge_finding_before(self, word: int) -> None:
-        """In "an opacity, atelectasis versus scar" only the last two are in doubt."""
-        for at in range(word - 1, max(-1, word - 1 - _MAX_ALTERNATIVE_GAP), -1):
-            if self._words[at] == FINDING:
-                self._from_right[at] = self._from_right[at] or UNCERTAIN
-                return
 
     def _read_answers(self) -> None:
         """Forms: in "Pneumothorax: none" the answer gives the label its status."""

@@ -64,7 +64,7 @@ def split_segments(words: Sequence[str], rules: Rules) -> list[Segment]:
 
 
 def _introduces_list(trigger: Match, colon: int, words: Sequence[str], rules: Rules) -> bool:
-    """As in "negative for: a, b" and "differential diagnosis: a, b"."""
+    """Whether a trigger reaches past its colon: "negative for: a, b", "differential diagnosis: a, b"."""
     is_open = words[colon - 1] in rules.prepositions or words[colon - 1] in rules.open_words
     return LIST_OPENER in trigger.value or (trigger.last == colon and is_open)
 
@@ -76,6 +76,8 @@ def _find_triggers(words: Sequence[str], rules: Rules) -> dict[int, Match]:
         kept = [at for at, word in enumerate(words) if word not in rules.adverbs]
         past = rules.triggers.find_all([words[at] for at in kept])
         found[:0] = [Match(kept[first], kept[last - 1] + 1, kinds) for first, last, kinds in past]
+    if not found and "(" not in words:
+        return {}
     triggers = {match.first: match for match in sorted(found, key=itemgetter(1))}
     for first, last, _ in [match for match in triggers.values() if words[match.first] in rules.verbs]:
         if any(at in triggers and triggers[at].last > last for at in range(first + 1, last)):
@@ -86,7 +88,7 @@ def _find_triggers(words: Sequence[str], rules: Rules) -> dict[int, Match]:
 
 
 def _leading_signs(words: Sequence[str], rules: Rules) -> dict[int, Match]:
-    """As in "(+) drusen (-) edema". The first sign tells whether all lead their finding or follow it."""
+    """The signs of "(+) drusen (-) edema" as triggers. If the first follows its finding, they all do."""
     signs = [
         at for at in range(len(words) - 2) if words[at] + words[at + 2] == "()" and words[at + 1] in _SIGNS
     ]

@@ -69,12 +69,12 @@ class _Sentence:
         self._normal = [match for match in normal if not self._phrase_around(match)]
         self._normal_starts = {match.first for match in self._normal if not match.value.is_abnormal_word}
         self._scopes = Scopes(words, phrases, lexicon.rules)
-        marks = {match.first for matches in (phrases, qualities, normal) for match in matches}
+        marks = {match.first for match in phrases + qualities + normal}
         self._subjects = Subjects(words, self._scopes.segments, marks, lexicon)
 
     @cached_property
     def _modifiers(self) -> Modifiers:
-        return Modifiers(self._words, self._phrases, self._subjects, self._lexicon.rules)
+        return Modifiers(self._words, self._phrase_at, self._subjects, self._lexicon.rules)
 
     def read(self) -> list[Found]:
         subjects = self._subjects.all
@@ -96,7 +96,7 @@ class _Sentence:
             found += self._normal_findings(match)
         if subjects:
             self._context.recent = tuple(subjects[-1].owners)
-        return _without_repeats(found)
+        return _without_repeats(found) if len(found) > 1 else found
 
     def _phrase_around(self, match: Match) -> Match | None:
         return self._phrase_at.get(match.first) or self._phrase_at.get(match.last - 1)
@@ -107,7 +107,8 @@ class _Sentence:
         if tuple(self._words[match.first : match.last]) in self._lexicon.rules.findings_of_any_region:
             named, _ = self._subjects.candidates(match)
             is_placed = named and self._subjects.is_place_of(match, named[0])
-            if self._lexicon.is_far(entry, named[0].owners if is_placed else self._context.heading):
+            places = tuple(named[0].owners) if is_placed else self._context.heading
+            if places and self._lexicon.is_far(entry, places):
                 return []
         if not entry.by_owner or (entry.needs_no_owner and len(entry.by_owner) == 1):
             return entry.alone
@@ -116,6 +117,8 @@ class _Sentence:
             return self._context.meanings(entry) or entry.alone
         if meanings := _first_meanings(entry, candidates):
             return [concept for concept, _ in meanings]
+        if is_tied and self._phrase_at.get(candidates[0].last, match) is not match:
+            is_tied = False  # in "nodule-rib fracture" the rib is the fracture's
         if not entry.needs_no_owner and (is_tied or (candidates and not entry.alone)):
             return []
         if not entry.needs_no_owner and self._context.is_elsewhere:
@@ -176,7 +179,7 @@ class _Sentence:
             if self._scopes.status(match) != ABSENT:
                 return []
             first, status = max(scope.trigger.first, first - _MAX_SPAN_WORDS) if scope else first, PRESENT
-        elif not entry.needs_no_owner and self._modifiers.describes_finding(match):
+        elif not entry.needs_no_owner and self._phrases and self._modifiers.describes_finding(match):
             return []  # "a homogeneous mass in the liver"
         elif scope and scope.trigger.first >= self._subjects.segment_at(first).first:
             status = scope.status

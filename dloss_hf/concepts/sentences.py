@@ -68,7 +68,6 @@ def _ends_sentence(text: str, stop: re.Match[str], previous: int, rules: Rules) 
     if text[start] != ".":
         return True
     word = _WORD.match(text[max(0, start - _LOOK_BACK) : start][::-1]).group()[::-1]  # type: ignore[union-attr]
-    following = _NEXT_CHARACTER.match(text, end).group(1)  # type: ignore[union-attr]
     if touching.isdigit() and end == start + 1:
         return word.isalpha() and len(word) > 2
     if word.isdigit() and len(word) < 3:
@@ -81,7 +80,8 @@ def _ends_sentence(text: str, stop: re.Match[str], previous: int, rules: Rules) 
     is_short_form = (
         (len(word) == 1 and word.isupper()) or word in _UNITS or (len(word) > 2 and word[-2] == ".")
     )
-    return not (is_short_form and following.islower() and not text[previous : previous + 80].islower())
+    following = _NEXT_CHARACTER.match(text, end).group(1) if is_short_form else ""  # type: ignore[union-attr]
+    return not (following.islower() and not text[previous : previous + 80].islower())
 
 
 def _line_cuts(text: str, rules: Rules) -> Iterator[int]:

@@ -53,13 +53,9 @@ class Subjects:
         near_before = before if before and before.last > segment.first else None
         near_after = after if after and after.first < segment.last else None
         tied_before = near_before is not None and self._is_tight(near_before.last, match.first)
-        if near_before and near_before.last < match.first and near_before.last in self._marks:
-            tied_before = False  # "rib fracture-nodule"
         if near_after:
             gap = self._words[match.last : min(near_after.first, match.last + _NEAR)]
             tied_after = self._is_tight(match.last, near_after.first)
-            if near_after.last in self._marks and self._rules.may_be_noun(self._words[match.last - 1]):
-                tied_after = False  # "nodule-rib fracture"
             is_located = not self._rules.prepositions.isdisjoint(gap)
             if before and before.last + 1 == segment.first and self._rules.with_words & segment.joint:
                 near_before = before  # "nodes with a pathological size in the hilum"
@@ -111,6 +107,8 @@ class Subjects:
         return False
 
     def _group(self, sites: list[Match]) -> list[Subject]:
+        if len(sites) < 2:
+            return [Subject(site.first, site.last, sites, self._lexicon.owners_at(sites)) for site in sites]
         lists: list[list[Match]] = []
         for site in sites:
             if lists and (

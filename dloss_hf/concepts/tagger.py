@@ -25,7 +25,7 @@ from dloss_hf.concepts.words import MINUS, TOKEN
 _BLANK_LINE = re.compile(r"\n[ \t\r]*\n")
 
 
-class _Words:
+class _ReportWords:
     """A report without its markup, as words."""
 
     def __init__(self, written: str, lexicon: Lexicon) -> None:
@@ -51,7 +51,7 @@ class _Words:
 
 
 def tag_text(written: str, lexicon: Lexicon, organ: str | None = None) -> list[Mention]:
-    rules, report = lexicon.rules, _Words(written, lexicon)
+    rules, report = lexicon.rules, _ReportWords(written, lexicon)
     text, tokens, words, starts = report.text, report.tokens, report.words, report.starts
     headings = find_headings(text, rules)
     default = (lexicon.owners_of[organ],) if organ else ()
@@ -89,13 +89,13 @@ def tag_text(written: str, lexicon: Lexicon, organ: str | None = None) -> list[M
 
 
 def find_organs(text: str, lexicon: Lexicon) -> list[tuple[str, int, int]]:
-    report = _Words(text, lexicon)
+    report = _ReportWords(text, lexicon)
     sites = lexicon.sites.find(report.words)
-    return [(organ, *report.span(*site[:2])) for site in sites for organ in lexicon.organs_at([site])]
+    return [(organ, *report.span(*site[:2])) for site in sites for organ in lexicon.organs_named(site.value)]
 
 
 def find_comparisons(text: str, lexicon: Lexicon) -> list[tuple[int, int]]:
-    report = _Words(text, lexicon)
+    report = _ReportWords(text, lexicon)
     spans = []
     for first, last in report.sentences(find_headings(report.text, lexicon.rules)):
         words = report.words[first:last]

@@ -33,6 +33,12 @@ Tagger = Callable[[str], Iterable[Any]]
 class ConceptVocabulary:
     """The findings to teach, as `{organ: {concept: [phrases]}}`.
 
+    ```python
+    neck = ConceptVocabulary({"thyroid": {"normal": ["unremarkable"], "goiter": ["goiter"]}})
+    assert neck.tag("No goiter.")[0].status == "absent"
+    chest = ConceptVocabulary.from_pretrained("chest-xray")
+    ```
+
     A concept called `normal` holds an organ's normal wording. The other arguments are optional:
 
     - `organ_names`: `{organ: [more names for it or its parts]}`.
@@ -118,7 +124,7 @@ class ConceptVocabulary:
         return find_comparisons(text, self._lexicon)
 
     def language_warning(self, texts: Iterable[str]) -> str | None:
-        """A warning if the reports seem not to be in the rules' language."""
+        """A message if the reports seem not to be in the rules' language, and otherwise None."""
         if self._tagger is not None:
             return None
         return language_warning([texts] if isinstance(texts, str) else texts, self._lexicon)

@@ -16,9 +16,9 @@ MARKS = "\u00ad\u0300-\u036f\u0591-\u05c7\u064b-\u065f\u0900-\u0963\u0970-\u0dff
 _LETTERS = rf"(?:[^\W_{_UNSPACED}]+|[{MARKS}])+"
 # Quotes, underscores, emphasis marks and hyphens that touch a word only separate words.
 TOKEN = re.compile(
-    rf"\d+(?:\.\d+)+|{_LETTERS}(?:['\u2019](?:s|t|ve|ll|re|d|m|S|T)\b)?|[{_UNSPACED}]"
+    rf"(?! )(?:\d+(?:\.\d+)+|{_LETTERS}(?:['\u2019](?i:s|t|ve|ll|re|d|m)\b)?|[{_UNSPACED}]"
     r"|(?<!\w)-(?!\w)|-(?=[,;/)]|\.(?!\d)|\s*\Z|\s\w+[-+](?!\w))|(?<=[^\W\d]\d)-(?=\s)"
-    r"|[^\w\s\-\u2010\u2011\"'\u2018\u2019\u201c\u201d*#`\ufeff\u200b]"
+    r"|[^\w\s\-\u2010\u2011\"'\u2018\u2019\u201c\u201d*#`\ufeff\u200b])"
 )
 
 

@@ -1,7 +1,6 @@
 """A vocabulary held against a corpus: what it finds there, and a file of what it lacks."""
 
-from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from dloss_hf.concepts.vocabulary import BUNDLED, ConceptVocabulary
@@ -9,13 +8,13 @@ from dloss_hf.files.errors import DlossError
 from dloss_hf.files.progress import with_progress
 from dloss_hf.files.table_columns import SPLIT_SPELLINGS
 from dloss_hf.files.versioned import write_versioned
-from dloss_hf.reports.corpus import Corpus
+from dloss_hf.reports.corpus import Corpus, ReportRow
 from dloss_hf.reports.mining import Proposals
 
 _HELD_OUT = {spelling for spelling, split in SPLIT_SPELLINGS.items() if split != "train"}
 
 
-class Texts:
+class CountedReports:
     """A corpus's reports, with a progress bar. `used` and `held_out` count them as they pass."""
 
     def __init__(self, corpus: Corpus, *, training_only: bool = False) -> None:
@@ -23,26 +22,16 @@ class Texts:
         self._split = corpus.table.find("split") if training_only else None
         self.used = self.held_out = 0
 
-    def __iter__(self) -> Iterator[str]:
-        for row, text in with_progress(self._corpus, "Reports"):
-            if self._split and row.text(self._split).casefold() in _HELD_OUT:
+    def __iter__(self) -> Iterator[ReportRow]:
+        for report in with_progress(self._corpus, "Reports"):
+            if self._split and report.row.text(self._split).casefold() in _HELD_OUT:
                 self.held_out += 1
-            elif text:
+            elif report.text:
                 self.used += 1
-                yield text
+                yield report
         if not self.used:
             where = " outside validation and test" if self.held_out else ""
             raise DlossError(f"{self._corpus.table.path} has no report{where}. Check --text-column.")
-
-
-def count_concepts(reports: Iterable[str], vocabulary: ConceptVocabulary) -> Counter[tuple[str, str, str]]:
-    """The number of reports with each (organ, concept, status)."""
-    counts: Counter[tuple[str, str, str]] = Counter()
-    for report in reports:
-        counts.update(
-            {(mention.organ, mention.concept, mention.status) for mention in vocabulary.tag(report)}
-        )
-    return counts
 
 
 def shared_phrases(vocabulary: ConceptVocabulary) -> list[tuple[str, str, list[str]]]:

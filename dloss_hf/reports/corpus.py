@@ -19,7 +19,7 @@ _IMPRESSION_NAMES = ("impression", "conclusion")
 _LANGUAGE_SAMPLE = 500
 
 
-class Report(NamedTuple):
+class ReportRow(NamedTuple):
     """`text` is empty where the row holds no report."""
 
     row: Row
@@ -40,13 +40,13 @@ class Corpus:
             raise DlossError(f"{error} Name the one with the reports: --text-column.") from None
         self.text_columns = list(dict.fromkeys(map(self.table.column, names)))
 
-    def __iter__(self) -> Iterator[Report]:
+    def __iter__(self) -> Iterator[ReportRow]:
         for row in self.table:
             try:
                 text = report_text(row, self.text_columns)
             except DlossError as error:
                 raise DlossError(f"{row.where}: {error}") from error
-            yield Report(row, text)
+            yield ReportRow(row, text)
 
     def language_warning(self, vocabulary: ConceptVocabulary) -> str | None:
         return vocabulary.language_warning([report.text for report in islice(self, _LANGUAGE_SAMPLE)])

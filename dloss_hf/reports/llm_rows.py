@@ -7,7 +7,7 @@ from typing import Any
 from dloss_hf.concepts.mention import ABSENT, NORMAL, PRESENT
 from dloss_hf.concepts.vocabulary import ConceptVocabulary
 from dloss_hf.files.errors import DlossError
-from dloss_hf.reports.corpus import Report
+from dloss_hf.reports.corpus import ReportRow
 from dloss_hf.reports.llm_client import MALFORMED, LlmClient, NoAnswer, strict_object
 from dloss_hf.reports.organ_rows import OrganRow
 from dloss_hf.reports.wording import wording_for
@@ -31,14 +31,14 @@ _SHORTEST_COMPARED_WORD = 4
 
 
 def ask_for_rows(
-    reports: Iterable[Report], vocabulary: ConceptVocabulary, llm: LlmClient
-) -> Iterator[tuple[Report, list[OrganRow] | NoAnswer]]:
+    reports: Iterable[ReportRow], vocabulary: ConceptVocabulary, llm: LlmClient
+) -> Iterator[tuple[ReportRow, list[OrganRow] | NoAnswer]]:
     organs = vocabulary.organs
     task = _TASK + "\n".join(f"{organ}: {', '.join(concepts)}" for organ, concepts in organs.items())
     task += _examples(vocabulary)
     schema = strict_object({organ: _organ_schema(list(concepts)) for organ, concepts in organs.items()})
 
-    def question(report: Report) -> list[OrganRow]:
+    def question(report: ReportRow) -> list[OrganRow]:
         if not report.text:
             return []
         return llm.ask(task, report.text, schema, lambda reply: checked_rows(reply, report.text, vocabulary))

@@ -11,8 +11,8 @@ from dloss_hf.concepts.mention import ABSENT, NORMAL
 from dloss_hf.concepts.vocabulary import ConceptVocabulary
 from dloss_hf.concepts.words import Match, Words
 from dloss_hf.reports.organ_rows import split_report
+from dloss_hf.reports.parsed_sentence import ParsedSentence
 from dloss_hf.reports.sections import current_sentences
-from dloss_hf.reports.sentence_reading import Reading
 
 UNPLACED = "unplaced"  # stands in as the organ of findings in sentences that name none
 _LONGEST_PHRASE = 3
@@ -35,9 +35,9 @@ def mine_phrases(
 
     @lru_cache(maxsize=20_000)
     def candidates(sentence: str, organ: str) -> list[tuple[Words, str]]:
-        reading = Reading(sentence, vocabulary, organ if organ in vocabulary.organs else None)
-        is_placed = organ == UNPLACED and (reading.sites or reading.mentions)
-        return [] if is_placed else list(_candidates(reading))
+        parsed = ParsedSentence(sentence, vocabulary, organ if organ in vocabulary.organs else None)
+        is_placed = organ == UNPLACED and (parsed.sites or parsed.mentions)
+        return [] if is_placed else list(_candidates(parsed))
 
     for report in reports:
         found: dict[tuple[str, Words], str] = {}
@@ -83,19 +83,19 @@ def _sentences_to_search(report: str, vocabulary: ConceptVocabulary) -> Iterator
             yield UNPLACED, sentence.text
 
 
-def _candidates(reading: Reading) -> Iterator[tuple[Words, str]]:
+def _candidates(parsed: ParsedSentence) -> Iterator[tuple[Words, str]]:
     """The ends of each run of words that nothing known accounts for, with their spelling."""
-    words, rules, wording = reading.words, reading.rules, reading.wording
-    segments = reading.scopes.segments
+    words, rules, wording = parsed.words, parsed.rules, parsed.wording
+    segments = parsed.scopes.segments
     known = [trigger for segment in segments for trigger in segment.triggers]
     known += [*wording.regions.find(words), *wording.limitations.find(words), *wording.landmarks.find(words)]
     known += wording.no_phrases.find(words)
-    taken = reading.named_words.union(*(range(match.first, match.last) for match in known))
+    taken = parsed.named_words.union(*(range(match.first, match.last) for match in known))
     for segment in segments:
         # Beside a known finding, other words mostly say where it is or what it is like.
-        if not reading.finding_words.isdisjoint(range(segment.first, segment.last)):
+        if not parsed.finding_words.isdisjoint(range(segment.first, segment.last)):
             taken.update(range(segment.first, segment.last))
-    taken.update(match.last - 1 for match in reading.mentions)
+    taken.update(match.last - 1 for match in parsed.mentions)
 
     def is_open(at: int) -> bool:
         word = words[at]
@@ -103,7 +103,7 @@ def _candidates(reading: Reading) -> Iterator[tuple[Words, str]]:
         is_plain |= word.endswith("ly") and not word.endswith("aly")  # an adverb, unlike "hepatomegaly"
         if at in taken or is_plain or not word.isalpha() or len(word) < _SHORTEST_WORD:
             return False
-        return reading.scopes.status(Match(at, at + 1, None)) != ABSENT
+        return parsed.scopes.status(Match(at, at + 1, None)) != ABSENT
 
     for is_run, run in groupby(range(len(words)), is_open):
         places = list(run)
@@ -111,7 +111,7 @@ def _candidates(reading: Reading) -> Iterator[tuple[Words, str]]:
         if is_run and (words[last - 1],) not in rules.structures_named:
             for first in places[-_LONGEST_PHRASE:]:
                 if last - first > 1 or words[first] not in wording.vague:
-                    yield tuple(words[first:last]), reading.text[slice(*reading.span(first, last))].lower()
+                    yield tuple(words[first:last]), parsed.text[slice(*parsed.span(first, last))].lower()
 
 
 def _frequent(counted: Counter[Words], min_reports: int) -> list[Words]:

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from dloss_hf.concepts.mention import ABSENT, NORMAL, PRESENT, UNCERTAIN
 from dloss_hf.concepts.vocabulary import ConceptVocabulary, as_vocabulary, check_report
+from dloss_hf.reports.parsed_sentence import ParsedSentence
 from dloss_hf.reports.sections import FINDINGS, IMPRESSION, Sentence, current_sentences
-from dloss_hf.reports.sentence_reading import Reading
 from dloss_hf.reports.statements import SentenceFacts, Statement, read_sentence
 
 MAX_REPORT_CHARACTERS = 200_000
@@ -17,7 +17,7 @@ _REMEMBERED_SENTENCES = 20_000
 
 @dataclass(frozen=True)
 class OrganRow:
-    """What a report says about one organ. The last three hold concept names; `supported` are the present."""
+    """What a report says about one organ, with the names of its present, denied and hedged concepts."""
 
     organ: str
     text: str
@@ -29,6 +29,11 @@ class OrganRow:
 
 def split_report(text: str, concepts: str | Path | ConceptVocabulary) -> list[OrganRow]:
     """One row for each organ that the report's findings describe, in the vocabulary's order.
+
+    ```python
+    for row in split_report("The liver is normal. A renal cyst.", "abdominal-ct"):
+        print(row.organ, row.abnormal, row.supported)
+    ```
 
     For many reports, pass a `ConceptVocabulary`: a name or a path is loaded on every call.
     """
@@ -110,21 +115,21 @@ class _Splitter:
             yield from previous
 
     def _read_label(self, label: str) -> tuple[list[str] | None, bool]:
-        """A heading's organs (None under the last heading's), and whether its words are needed."""
-        reading = Reading(label, self._vocabulary)
-        words, wording = reading.words, reading.wording
-        organs = list(dict.fromkeys(organ for site in reading.sites for organ in site.value))
-        if reading.finding_words or (not organs and wording.abnormal.find(words)):
+        """A label's organs (None to stay under the last heading), and whether to keep its words."""
+        parsed = ParsedSentence(label, self._vocabulary)
+        words, wording = parsed.words, parsed.wording
+        organs = list(dict.fromkeys(organ for site in parsed.sites for organ in site.value))
+        if parsed.finding_words or (not organs and wording.abnormal.find(words)):
             return None, True  # a form: "Pneumothorax: none"
         if not organs:
-            is_property = not reading.others and all(w in wording.neutral - {"other"} for w in words)
+            is_property = not parsed.others and all(w in wording.neutral - {"other"} for w in words)
             return (None, True) if is_property else ([], False)
-        is_part = len(organs) == 1 and reading.rules.words(organs[0])[-1] not in words
-        is_part = is_part and reading.rules.words(organs[0])[0] not in words
+        is_part = len(organs) == 1 and parsed.rules.words(organs[0])[-1] not in words
+        is_part = is_part and parsed.rules.words(organs[0])[0] not in words
         return organs, is_part or not wording.sides.isdisjoint(words)
 
     def _place(self, text: str, headed: list[str], previous: list[Statement]) -> list[Statement]:
-        """Its statements. A sentence that names no organ belongs to its heading, or to the last one."""
+        """A sentence's statements. If it names no organ, it is about its heading's or the previous one's."""
         facts = self._facts(text)
         own = list(facts.statements)
         if len(headed) == 1 and own and not any(said.organ in headed for said in own):

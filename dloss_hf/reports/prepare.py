@@ -14,7 +14,7 @@ from dloss_hf.files.progress import with_progress
 from dloss_hf.files.table_columns import SCAN_ID_COLUMNS, UniqueIds
 from dloss_hf.files.tables import write_jsonl
 from dloss_hf.reports.carried_columns import Carried, CarriedColumns
-from dloss_hf.reports.corpus import Corpus, Report
+from dloss_hf.reports.corpus import Corpus, ReportRow
 from dloss_hf.reports.llm_client import LlmClient, NoAnswer
 from dloss_hf.reports.llm_rows import ask_for_rows
 from dloss_hf.reports.organ_rows import OrganRow, split_report
@@ -23,7 +23,7 @@ NO_TEXT = "no text"
 NO_ORGAN = "the findings describe no organ of the vocabulary"
 _EXAMPLES_OF_A_CAUSE = 3
 
-Outcome = tuple[Report, list[OrganRow] | NoAnswer]
+Outcome = tuple[ReportRow, list[OrganRow] | NoAnswer]
 
 
 @dataclass
@@ -38,7 +38,7 @@ class Summary:
     skipped: Counter[str] = field(default_factory=Counter)
     skipped_at: dict[str, list[str]] = field(default_factory=dict)
 
-    def skip(self, cause: str, report: Report) -> None:
+    def skip(self, cause: str, report: ReportRow) -> None:
         self.skipped[cause] += 1
         if self.skipped[cause] <= _EXAMPLES_OF_A_CAUSE:
             is_row = report.row.where.endswith(f", row {report.row.number}")

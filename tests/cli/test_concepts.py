@@ -4,7 +4,7 @@ import re
 import pytest
 
 from dloss_hf import ConceptVocabulary
-from tests.reports.builders import run, write_reports, write_rows
+from tests.reports.builders import read_rows, run, write_reports, write_rows
 
 SMALL = {
     "liver": {
@@ -34,6 +34,54 @@ def test_show_counts_reports_by_status_and_names_clashes(tmp_path, small, capsys
     printed = capsys.readouterr().out
     assert re.findall(r"cyst +(\d) +(\d) +(\d)", printed) == [("2", "1", "0"), ("0", "0", "1")]
     assert "Clashes: 1\n  spleen: the phrase 'growth' is in mass, tumor" in printed
+
+
+def test_show_scores_the_tagger_against_labels_and_writes_sentences_only_when_asked(tmp_path, small, capsys):
+    reports = [
+        "Liver cyst.",
+        "Quokka. Liver cyst.",
+        "Wombat. No liver cyst.",
+        "Numbat.",
+        "Liver cyst.",
+        "Liver cyst.",
+    ]
+    table = write_reports(tmp_path / "r.csv", reports)
+    cysts = zip(["001", "002", "003", "004", "005"], [1, 0, 1, 1, -1], strict=True)
+    labels = write_rows(tmp_path / "l.csv", ["id", "liver/cyst", "tumor"], *([*row, 0] for row in cysts))
+    words = ["concepts", "show", table, "--concepts", small, "--labels", labels]
+    assert run(*words) == 0
+    printed = capsys.readouterr().out
+    assert "labels of 5 reports, of 6" in printed
+    assert re.search(r"liver/cyst +3 +50.0 +33.3 +40.0\n +spleen/tumor +- +- +- +-\n +all +3 +50.0", printed)
+    assert not re.search("Quokka|Wombat|Numbat", printed)
+
+    assert run(*words, "--disagreements", tmp_path / "d.jsonl") == 0
+    assert read_rows(tmp_path / "d.jsonl", "id", "concept", "label", "tagger", "sentences") == [
+        ("002", "liver/cyst", 0, "present", ["Liver cyst."]),
+        ("003", "liver/cyst", 1, "absent", ["No liver cyst."]),
+        ("004", "liver/cyst", 1, "not mentioned", ["Numbat."]),
+    ]
+    write_rows(labels, ["id", "tumor"], ["other", 1])
+    assert run(*words) == 1
+    assert "labels none of the reports" in capsys.readouterr().err
+
+
+def test_show_names_frequent_wording_that_no_concept_covers(tmp_path, small, capsys):
+    table = write_reports(
+        tmp_path / "r.csv", ["The liver shows peliosis."] * 3 + ["The liver shows glimmer."]
+    )
+    assert run("concepts", "show", table, "--concepts", small) == 0
+    assert capsys.readouterr().out.endswith("  liver: peliosis (3)\n")
+
+
+def test_mining_replaces_a_file_only_when_told_to(tmp_path, small, capsys):
+    table = write_reports(tmp_path / "r.csv", ["The liver shows peliosis."] * 3)
+    out = mine(table, small)
+    out.write_text(edited := out.read_text().replace("peliosis", "edited"))
+    assert run("concepts", "mine", table, "--concepts", small, "--out", out) == 1
+    assert "may hold your edits" in capsys.readouterr().err
+    assert out.read_text() == edited
+    assert "peliosis" in mine(table, small, "--overwrite").read_text()
 
 
 def test_show_prints_tokens_and_those_that_different_concepts_share(tmp_path, small, capsys):
@@ -113,6 +161,8 @@ def test_mining_finds_concepts_that_were_taken_out_of_a_vocabulary(tmp_path, pub
     [
         (("show", "--organ", "livver"), "nearest valid name is 'liver'"),
         (("show", "--splits"), "needs --tokenizer"),
+        (("show", "r.csv", "--disagreements", "d.jsonl"), "need --labels"),
+        (("show", "--labels", "r.csv"), "Give the reports"),
         (("mine", "--out", "more.json"), "Give the reports"),
         (("mine", "r.csv", "--out", "more.txt"), "End it in .json"),
         (("mine", "r.csv", "--out", "more.json", "--top", "0"), "1 or more"),

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from benchmarks.tagger import negation_scores, openi_scores
+from benchmarks.tagger import ct_rate_scores, negation_scores, openi_scores
 from dloss_hf import ConceptVocabulary
 from dloss_hf.concepts.sentences import sentence_spans
 from dloss_hf.concepts.vocabulary import BUNDLED
@@ -60,3 +60,7 @@ def test_negation_f1(public_data):
 
 def test_openi_f1(public_data):
     assert openi_scores(public_data, "validation")["micro"]["f1"] >= 95
+
+
+def test_ct_rate_f1(public_data):
+    assert ct_rate_scores(public_data, "train")["micro"]["f1"] >= 94.5

@@ -73,3 +73,15 @@ def test_the_audit_shows_how_phrases_split(capsys):
 def test_a_denied_finding_holds_no_id_of_its_neighbour(name):
     denial = load(name).encode("There is no pneumothorax.")
     assert not set(denial) & set(chest_map(name).token_ids("pleura", "pleural effusion"))
+
+
+@pytest.mark.parametrize("name", [SMOLLM, "FacebookAI/xlm-roberta-base"])
+def test_chinese_concepts_get_pieces_that_tell_them_apart(name):
+    phrases = ["气胸", "胸腔积液", "胸膜增厚", "肺结节", "肺炎", "肺不张"]
+    rules = {"language": "Chinese", "negation_before": ["未见"]}
+    token_map = ConceptTokenizerMap(
+        load(name), ConceptVocabulary({"x": {p: [p] for p in phrases}}, rules=rules)
+    )
+    for phrase in phrases[1:]:
+        ids = set(token_map.token_ids("x", phrase))
+        assert [other for other in phrases if ids & set(load(name).encode(f"左侧{other}不大"))] == [phrase]

@@ -13,8 +13,12 @@ from dloss_hf.reports.wording import wording_for
 _WORDS_AFTER_LANDMARK = 4
 
 
-class Reading:
-    """All matches count words. Those of `sites` hold organs, and those of `mentions` a `Mention`."""
+class ParsedSentence:
+    """A sentence's words, and where among them it names organs, other structures and concepts.
+
+    `sites`, `others` and `mentions` are lists of `Match`. A site's value is its organs, and a mention's a
+    `Mention`.
+    """
 
     def __init__(self, text: str, vocabulary: ConceptVocabulary, organ: str | None = None) -> None:
         self.text, self.rules = text, vocabulary.rules
@@ -65,7 +69,7 @@ class Reading:
         return sorted(named, key=lambda match: match.first)
 
     def _subjects_among(self, named: list[Match]) -> list[Match]:
-        """Without the organs that only say where something else is: "near the liver", "splenic varices"."""
+        """Drop the organs that only say where something else is: "near the liver", "splenic varices"."""
         words, wording = self.words, self.wording
         landmark_ends = {match.last for match in wording.landmarks.find(words)}
         subjects = []
@@ -85,7 +89,7 @@ class Reading:
         return subjects
 
     def _list_goes_on(self, at: int) -> bool:
-        """As in "around the liver and spleen", but not "abuts the liver and the spleen is normal"."""
+        """Whether another landmark follows: "near the liver and spleen", but not "and the spleen is"."""
         joint = self.words[at] if at < len(self.words) else ""
         if joint not in self.rules.and_words:
             return joint in self.rules.or_words
