@@ -88,8 +88,9 @@ class Lexicon:
 
     def is_far(self, entry: Entry, places: Iterable[Owners]) -> bool:
         """Whether all `places` lie in another region of the body than the organs that list a phrase."""
-        region = self.rules.region_of
-        own = {region(name) for organ in entry.by_owner for name in self.owners_of.get(organ, ())} - {None}
+        region = self.rules.regions.get
+        organs = [owner for owner in entry.by_owner if isinstance(owner, str)]
+        own = {region(name) for organ in organs for name in self.owners_of[organ]} - {None}
         regions = {None if entry.meanings(owners) else region(owners[0]) for owners in places}
         return bool(own) and None not in regions and own.isdisjoint(regions)
 

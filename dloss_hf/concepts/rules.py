@@ -3,7 +3,7 @@
 import json
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
 from functools import cache, lru_cache
 from itertools import product
@@ -122,7 +122,7 @@ class Rules(WordLists):
         )
 
         self.sections, self.increases = self._table("sections"), self._table("increases")
-        self.region_of: Callable[[Any], str | None] = self._table("regions").get
+        self.regions: Mapping[Any, str] = self._table("regions")
         self._section_words = sorted({words[-1] for words in self.sections})
         # Each structure, under its plain name, with every way to name it.
         self.anatomy = {
