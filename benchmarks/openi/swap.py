@@ -28,7 +28,9 @@ QUESTION = {"role": "user", "content": [{"type": "image"}, {"type": "text", "tex
 def load_model(tower_folder):
     model = AutoModelForImageTextToText.from_pretrained(MODEL, dtype=torch.bfloat16)
     run_tower_once(model.model.vision_model, tower_folder)
-    lora = LoraConfig(r=16, lora_alpha=32, target_modules=r".*text_model.*_proj", modules_to_save=["connector"])
+    lora = LoraConfig(
+        r=16, lora_alpha=32, target_modules=r".*text_model.*_proj", modules_to_save=["connector"]
+    )
     model = get_peft_model(model, lora)
     for weight in model.parameters():
         if weight.requires_grad:
@@ -117,7 +119,9 @@ def print_scores(path, labels):
     counts = {"prediction": Counter(), "reference": Counter()}
     for line in map(json.loads, path.read_text(encoding="utf-8").splitlines()):
         for side, count in counts.items():
-            count.update({m.concept for m in vocabulary.tag(line[side]) if m.status == "present"} - {"normal"})
+            count.update(
+                {m.concept for m in vocabulary.tag(line[side]) if m.status == "present"} - {"normal"}
+            )
     stated, referenced = counts.values()
     print("finding: stated, in the references")
     for finding, count in stated.most_common():

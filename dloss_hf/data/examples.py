@@ -34,6 +34,7 @@ class Example(TypedDict, total=False):
     supported_weights: list[float]
     unsupported_weights: list[float]
     sample_weight: float
+    abnormal: bool
 
 
 @contextmanager

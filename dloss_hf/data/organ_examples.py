@@ -71,9 +71,7 @@ def _names_its_organ(text: str, organ: str, vocabulary: ConceptVocabulary) -> bo
 
 
 def _for_organ(example: Example, described: OrganRow, vocabulary: ConceptVocabulary) -> Example:
-    row = {**example, "text": described.text}
-    if described.abnormal and not described.supported:
-        row["supported"] = []  # Tagged alone, "normal in size but retracted" would be taught as normal.
+    row = {**example, "text": described.text, "abnormal": described.abnormal}
     return cast(Example, row | read_row_columns(example, vocabulary).row_keys(described.organ))
 
 

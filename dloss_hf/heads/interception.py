@@ -1,6 +1,6 @@
 """Standing in for a model's output layer and loss function, for one forward pass at a time."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dloss_hf.files.errors import DlossError
 from dloss_hf.heads.alignment import next_token_labels
 from dloss_hf.heads.output_layer import pretrained_models
 
@@ -97,6 +98,23 @@ class Interceptor:
                 yield
         finally:
             self._on_hidden = torch.clone
+
+
+def require_first_is_returned(calls: Sequence[LossCall], returned: Any) -> None:
+    """The terms go on the logits of the first loss that a model computes, so those must be its report's."""
+    first = calls[0].logits
+    if first is returned or (
+        torch.is_tensor(returned)
+        and returned.shape == first.shape
+        and torch.equal(returned.float(), first.float())
+    ):
+        return
+    raise DlossError(
+        "The model scores its decoder more than once, and the logits that it returns are not the first that "
+        "it scores, so Diagnostic Loss could go on the wrong pass. Make the pass whose logits are "
+        "returned the first one that is given labels, or add diagnostic_loss to your own loss "
+        "(docs/setups.md)."
+    )
 
 
 def output_field(outputs: Any, name: str, has_loss: bool = True) -> Any:

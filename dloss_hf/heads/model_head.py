@@ -12,7 +12,7 @@ from dloss_hf.files.errors import DlossError
 from dloss_hf.heads.alignment import aligned_logits
 from dloss_hf.heads.dense import dense_scores
 from dloss_hf.heads.fused import fused_scores
-from dloss_hf.heads.interception import Interceptor, LossCall, output_field
+from dloss_hf.heads.interception import Interceptor, LossCall, output_field, require_first_is_returned
 from dloss_hf.heads.output_layer import forward_arguments
 from dloss_hf.heads.probe import Fusion, Plan, Probe, without_labels
 from dloss_hf.loss.objective import cross_entropy_sum
@@ -36,7 +36,7 @@ class _Pass:
         self.labels = predicted_labels(labels, plan.shifted)
         self.scored = find_scored_positions(self.labels, targets)
         self.scores: Scores | None = None
-        self.call: LossCall | None = None
+        self.calls: list[LossCall] = []
 
     def project(self, fusion: Fusion, hidden: Tensor) -> Tensor:
         layer = fusion.layer
@@ -50,23 +50,25 @@ class _Pass:
         return scores.label_logp.sum().expand(len(hidden), 0, layer.out_features)
 
     def watch_loss(self, call: LossCall) -> Tensor:
-        self.call = self.call or call
+        self.calls.append(call)
         return call.run()
 
     def replace_loss(self, call: LossCall) -> Tensor:
-        if self.call is not None:
+        self.calls.append(call)
+        if len(self.calls) > 1:
             return call.run()
-        self.call = call
         link = 0.0 if self.scores is None else call.logits.sum().to(self.labels.device)
         return (self.mean_cross_entropy(self.finish(None)) + link).to(call.logits.device)
 
     def finish(self, logits: Any) -> Scores:
+        if len(self.calls) > 1:
+            require_first_is_returned(self.calls, logits)
         if self.scores is None:
             predicted = None
-            if self.call is not None:
-                logits = self.call.logits
+            if self.calls:
+                logits = self.calls[0].logits
                 if not (self.plan.keeps_labels and logits.shape[:-1] == self.labels.shape):
-                    predicted = self.call.predicted(len(self.labels))
+                    predicted = self.calls[0].predicted(len(self.labels))
             logits, columns = aligned_logits(logits, predicted, self.labels, self.scored, self.plan.shifted)
             self.scores = dense_scores(logits, columns, self.scored, self.statistics).to(self.labels.device)
         return self.scores
@@ -123,23 +125,20 @@ class ModelHead:
     def watch(
         self, wrapped: nn.Module, labels: Tensor, targets: TargetBatch, compute: Callable[[], Any]
     ) -> tuple[Any, Forward]:
-        """The result of `compute`, a user's own loss, and the scores of its first forward pass."""
+        """The result of `compute`, a user's own loss, and the scores of the forward pass that it trains."""
         assert self.plan is not None
         current = _Pass(self.plan, labels, targets, statistics=False)
-        seen: list[Any] = []
-        with ExitStack() as stack:
-            stack.enter_context(self._interceptor.losses(current.watch_loss))
-            stack.enter_context(wrapped.register_forward_hook(lambda _, __, outputs: seen.append(outputs)))
+        passes: list[tuple[Any, list[LossCall]]] = []
+
+        def end_pass(module: nn.Module, args: Any, outputs: Any) -> None:
+            passes.append((outputs, current.calls))
+            current.calls = []
+
+        with self._interceptor.losses(current.watch_loss), wrapped.register_forward_hook(end_pass):
             result = compute()
-        if not seen:
-            raise DlossError(
-                "Your compute_loss never called the model it was given, so Diagnostic Loss has no logits. "
-                "Call model(**inputs) there, or add diagnostic_loss to your loss yourself (docs/setups.md)."
-            )
-        first = seen[0]
-        has_loss = isinstance(first, tuple | list) and torch.is_tensor(first[0]) and first[0].ndim < 3
-        scores = current.finish(output_field(first, "logits", has_loss))
-        return result, Forward(current.scored, scores, first, scores.label_logp.new_zeros(()))
+        outputs, current.calls = _trained_pass(passes, result[1] if isinstance(result, tuple) else None)
+        scores = current.finish(_logits(outputs))
+        return result, Forward(current.scored, scores, outputs, scores.label_logp.new_zeros(()))
 
     def _model_inputs(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         # Without num_items_in_batch, every model returns a mean over its own labels.
@@ -151,3 +150,27 @@ class ModelHead:
         if "use_cache" in self._arguments and "position_ids" in inputs:
             inputs["use_cache"] = False  # With a cache, packed examples attend to each other.
         return inputs
+
+
+def _logits(outputs: Any) -> Any:
+    has_loss = isinstance(outputs, tuple | list) and torch.is_tensor(outputs[0]) and outputs[0].ndim < 3
+    return output_field(outputs, "logits", has_loss)
+
+
+def _trained_pass(passes: list[tuple[Any, list[LossCall]]], returned: Any) -> tuple[Any, list[LossCall]]:
+    """Of the passes that a user's loss made: the only one with gradients, or else the one that it returns."""
+    if not passes:
+        raise DlossError(
+            "Your compute_loss never called the model it was given, so Diagnostic Loss has no logits. "
+            "Call model(**inputs) there, or add diagnostic_loss to your loss yourself (docs/setups.md)."
+        )
+    trained = [own for own in passes if getattr(_logits(own[0]), "requires_grad", False)] or passes
+    if len(trained) > 1:
+        trained = [own for own in trained if own[0] is returned]
+    if len(trained) != 1:
+        raise DlossError(
+            f"Your compute_loss calls the model {len(passes)} times, and nothing says which pass Diagnostic "
+            "Loss belongs to. Make the others under torch.no_grad(), or add diagnostic_loss to your loss "
+            "yourself (docs/setups.md)."
+        )
+    return trained[0]

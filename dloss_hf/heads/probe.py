@@ -14,7 +14,7 @@ from dloss_hf.files.errors import DlossError
 from dloss_hf.heads.alignment import aligned_logits, next_token_labels, require_finite
 from dloss_hf.heads.dense import dense_scores
 from dloss_hf.heads.fused import LogitTransform, fused_scores
-from dloss_hf.heads.interception import Interceptor, LossCall, output_field
+from dloss_hf.heads.interception import Interceptor, LossCall, output_field, require_first_is_returned
 from dloss_hf.heads.output_layer import (
     NotFusable,
     custom_forward,
@@ -44,6 +44,7 @@ class Plan:
     keeps_labels: bool = False  # logits as long as the labels are known to be aligned with them
     fusion: Fusion | None = None
     why_dense: str = ""
+    takes_batches: bool = True  # false if only the user's own compute_loss knows how to call the model
 
 
 class Probe:
@@ -59,7 +60,7 @@ class Probe:
 
     def plan(self, why_dense: str = "", trusts_custom_code: bool = False) -> Plan:
         """`why_dense` is a reason, if the caller has one, not to try the fused head."""
-        with _undisturbed(self._model, self._labels.device):
+        with undisturbed(self._model, self._labels.device):
             if self._custom and not (why_dense or trusts_custom_code):
                 why_dense = f"{self._custom} has a forward of its own, which may use the logits"
             if why_dense:
@@ -94,6 +95,9 @@ class Probe:
                 "compute_loss_func, or add diagnostic_loss to your own loop (docs/setups.md)."
             )
         call = calls[0][0] if calls else None
+        returned = output_field(outputs, "logits")
+        if self._custom and call is not None and getattr(returned, "shape", ()) == call.logits.shape:
+            require_first_is_returned([call], returned)
         if call is not None and self._shifts_twice(call):
             raise DlossError(
                 "The model shifts its labels twice, so it would learn to skip a token. GIT and "
@@ -287,12 +291,14 @@ class _CrossEntropySpy(TorchFunctionMode):
 
 
 @contextmanager
-def _undisturbed(model: nn.Module, device: torch.device) -> Iterator[None]:
+def undisturbed(model: nn.Module, device: torch.device) -> Iterator[None]:
+    """Without gradients or dropout. The model's modes and the random state are as before afterwards."""
     modes = [(module, module.training) for module in model.modules()]
     try:
         model.eval()
         with torch.no_grad(), torch.random.fork_rng([device] if device.type == "cuda" else []):
             yield
     finally:
+        torch.clear_autocast_cache()  # Its copies of the weights were made without a gradient.
         for module, mode in modes:
             module.training = mode

@@ -1,6 +1,5 @@
 """The loss as one function of logits, for hand-written loops."""
 
-import warnings
 from collections.abc import Mapping
 from typing import cast
 
@@ -51,12 +50,6 @@ def diagnostic_loss(
         raise DlossError(
             "Give both num_examples and num_labels, each summed over the whole step, or neither."
         )
-    if config.clause_waits:
-        warnings.warn(
-            "diagnostic_loss keeps no state, so its clause term cannot wait until the model reads the image. "
-            "Use DiagnosticTrainer, or set clause_weighting='flat' to start it at once.",
-            stacklevel=2,
-        )
     device = require_logits(logits).device
     batch = cast(TargetBatch, {name: tensor.to(device) for name, tensor in targets.items()})
     labels = predicted_labels(labels.to(device), shift)
@@ -68,4 +61,5 @@ def diagnostic_loss(
     )
     divisors = map(as_divisor, totals)
     log_mass = log_masses(scores, scored, batch, config)
-    return weigh_terms(term_means(log_mass, scores, scored, batch, config, *divisors), config)
+    clause_weights = batch["token_weight"] * (config.clause_weighting == "flat")
+    return weigh_terms(term_means(log_mass, scores, scored, batch, config, *divisors, clause_weights), config)

@@ -36,7 +36,7 @@ class DiagnosticLossConfig:
     lambda_grounding: float = _setting(5.0, "Weight, in tokens, of naming each finding from the image alone.")
     clause_weighting: str = _setting(
         "evidence",
-        "'evidence' weighs a clause by how well the model sees its finding; 'flat' weighs all alike.",
+        "'evidence' pushes only findings that the model is seen to read; 'flat' pushes all from step 1.",
         "evidence",
         "flat",
     )

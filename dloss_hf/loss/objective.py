@@ -39,6 +39,7 @@ def term_means(
     config: DiagnosticLossConfig,
     examples: Tensor,
     labels: Tensor,
+    clause_weights: Tensor,
 ) -> Tensor:
     """[4]: each term of `TERM_NAMES` before its lambda. `examples` and `labels` are the step's totals.
 
@@ -52,7 +53,7 @@ def term_means(
     def pooled_sum(kind: Term, pooling: str) -> Tensor:
         return torch.where(term == kind, weight * POOLINGS[pooling](log_mass, groups, config.tau), 0.0).sum()
 
-    clause_weight = targets["token_weight"][scored.rows, scored.columns]
+    clause_weight = clause_weights[scored.rows, scored.columns]
     return torch.stack(
         [
             -pooled_sum(Term.SUPPORTED, config.pos_pooling) / examples,

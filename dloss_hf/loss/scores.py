@@ -65,9 +65,10 @@ def find_scored_positions(labels: Tensor, targets: TargetBatch) -> ScoredPositio
             "Pad or cut the labels inside the collator that DiagnosticDataCollator wraps, not after it."
         )
     labelled = labels != IGNORE_INDEX
-    is_grounding = (targets["term"] >= Term.GROUNDING)[:, :, None]
+    is_grounding = (targets["term"] == Term.GROUNDING)[:, :, None]
     positions = positions & (labelled[:, None] | is_grounding)
-    scored = labelled | positions.any(dim=1)
+    measured = targets["grounding_column"]
+    scored = labelled | positions.any(dim=1) | torch.zeros_like(labelled).scatter(1, measured, measured > 0)
 
     spans, sizes = positions.count_nonzero(dim=2), (targets["ids"] >= 0).sum(dim=2)
     counts = torch.stack([labelled.sum(), scored.sum(), spans.sum(), (spans * sizes).sum()]).tolist()

@@ -27,7 +27,8 @@ class Answer:
     ends: np.ndarray  # [n]: where each of those ends in `text`
     prompt_end: int | None  # the column of the prompt's last token, where the grounding term may use it
     begins_example: bool  # only images come before it: no masked prompt and no marker
-    ending: range = range(0)  # the columns after its text, up to the stop token; a truncated one has none
+    ending: range = range(0)  # the labelled columns after its text, up to the stop token
+    is_cut: bool = False  # neither a stop token nor another turn follows it
 
     def covering(self, start: int, end: int) -> np.ndarray:
         """The columns of the tokens that spell `text[start:end]`."""
@@ -98,14 +99,23 @@ class AnswerFinder:
                     prompt_end + at if grounds else None,
                     is_unmarked or follows_image,
                     self._ending(example, columns, pieces, at),
+                    self._is_cut(example, columns[_last_text(pieces)]),
                 )
             )
         return answers or silences[:1]  # A lone end token teaches saying nothing, and is no truncation.
 
     def _ending(self, example: _Example, columns: list[int], pieces: list[str], at: int) -> range:
-        after_text = columns[max(index for index, piece in enumerate(pieces) if piece.strip()) + 1 :]
+        after_text = columns[_last_text(pieces) + 1 :]
         stops = [column for column in after_text if example.ids[column] in self._markers.stop_ids]
         return range(after_text[0] + at, stops[0] + at + 1) if stops else range(0)
+
+    def _is_cut(self, example: _Example, last: int) -> bool:
+        """`last` is its last token with text. A stop token ends it even if its label is masked."""
+        special, stops = self._text.special_ids, self._markers.stop_ids
+        return not any(
+            token in stops or (token not in special and piece.strip())
+            for token, piece in zip(example.ids[last + 1 :], example.pieces[last + 1 :], strict=True)
+        )
 
     def _spans(self, example: _Example) -> tuple[list[Span], bool]:
         """The answers' token ranges, and whether nothing at all sets them apart from a prompt."""
@@ -182,6 +192,10 @@ class AnswerFinder:
             while start < end and example.pieces[start].isspace():
                 start += 1
         return end if _TRACE_START.search(example.text, example.offsets[start], bounds[1]) else start
+
+
+def _last_text(pieces: Sequence[str]) -> int:
+    return max(index for index, piece in enumerate(pieces) if piece.strip())
 
 
 def _image_ids(processing: Any, text: TokenText) -> Sequence[int]:

@@ -1,6 +1,6 @@
 """Reading a collated batch as examples, answers, and what each answer teaches."""
 
-import re
+import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -14,13 +14,15 @@ from dloss_hf.files.errors import DlossError
 from dloss_hf.loss.config import DiagnosticLossConfig
 from dloss_hf.loss.target_batch import IGNORE_INDEX
 from dloss_hf.targets.answers import Answer, AnswerFinder
+from dloss_hf.targets.batch_images import image_digests, image_entries
 from dloss_hf.targets.report_targets import ReportTargets, report_targets
 from dloss_hf.targets.row_columns import RowColumns, read_row_columns
 from dloss_hf.targets.token_text import TokenText, require_tokenizer
+from dloss_hf.targets.unmarked_prompts import holds_prompt
 
-_IMAGE_KEY = re.compile("pixel|image|video|feature|volume")
-_NO_IMAGE_KEY = re.compile("mask|weight|sizes|grid")
 _ALIGNED_SHARE = 0.9
+# Two patients never share so long a report with a finding, but two views or crops of one study do.
+_WORDS_OF_ONE_STUDY = 30
 
 
 @dataclass(frozen=True)
@@ -31,12 +33,16 @@ class Report:
     answer: Answer | None
     targets: ReportTargets
     sample_weight: float = 1.0
+    is_tagged: bool = True  # its findings come from the tagger, and not from label columns
+    has_prompt: bool = False  # its labels hold an unmarked prompt too, so its text gives no target
+    study_keys: tuple[int, int] = (0, 0)  # see `TargetBatch`
 
 
 class BatchReader:
     def __init__(self, processing: Any, vocabulary: ConceptVocabulary, config: DiagnosticLossConfig) -> None:
         self._vocabulary = vocabulary
         self._rules = config.target_rules
+        self._is_measured = bool(config.lambda_grounding)
         self._finder = AnswerFinder(
             processing, TokenText(require_tokenizer(processing)), config.response_template
         )
@@ -52,7 +58,7 @@ class BatchReader:
         ids = np.where(labelled, labels, inputs if inputs is not None and is_aligned else IGNORE_INDEX)
         attended = _same_shape(batch.get("attention_mask"), labels) if is_aligned else None
         is_image = np.isin(ids, self._finder.image_ids) | ((ids < 0) & (ids != IGNORE_INDEX))
-        has_unmarked_image = _holds_image(batch) and not is_image.any()
+        has_unmarked_image = bool(image_entries(batch)) and not is_image.any()
 
         # TRL pads a packed row with what looks like one more example, of one token repeated.
         examples = [
@@ -60,15 +66,32 @@ class BatchReader:
             for row, span in _examples(batch, labels, attended)
             if not span.start or labelled[row, span].any() or np.diff(ids[row, span]).any() or not is_aligned
         ]
+        placeholders = [int(is_image[example].sum()) for example in examples]
+        digests = image_digests(batch if self._is_measured else {}, placeholders)
         reports = []
-        for (row, span), columns in zip(examples, self._columns(rows, examples, len(labels)), strict=True):
+        for (row, span), columns, digest in zip(
+            examples, self._columns(rows, examples, len(labels)), digests, strict=True
+        ):
             images = None if has_unmarked_image else is_image[row, span]
             answers = self._finder.find(ids[row, span], labelled[row, span], images, span.start)
             if len(answers) > 1 and (columns.supported is not None or columns.unsupported is not None):
                 answers = [_merged(answers)]
+            has_prompt = any(map(holds_prompt, answers))
             for answer in answers:
-                targets = report_targets(answer.text, columns, self._vocabulary, self._rules)
-                reports.append(Report(row, answer, targets, columns.sample_weight))
+                text = "" if has_prompt else answer.text
+                targets = report_targets(text, columns, self._vocabulary, self._rules, answer.is_cut)
+                keys = _study_keys(digest, text if targets.is_abnormal else "", columns.organ)
+                reports.append(
+                    Report(
+                        row,
+                        answer,
+                        targets,
+                        columns.sample_weight,
+                        columns.supported is None,
+                        has_prompt,
+                        keys,
+                    )
+                )
             if not answers:
                 reports.append(Report(row, None, ReportTargets()))
         return reports
@@ -88,22 +111,19 @@ class BatchReader:
         )
 
 
+def _study_keys(image_digest: bytes, text: str, organ: str | None) -> tuple[int, int]:
+    text_key = text.encode() if len(text.split()) >= _WORDS_OF_ONE_STUDY else image_digest
+    first, second = (
+        int.from_bytes(hashlib.sha256(part + str(organ).encode()).digest()[:8], "little", signed=True)
+        for part in (image_digest, text_key)
+    )
+    return first, second
+
+
 def _same_shape(value: Any, labels: np.ndarray) -> np.ndarray | None:
     if not isinstance(value, torch.Tensor | np.ndarray) or tuple(value.shape) != labels.shape:
         return None
     return torch.as_tensor(value).cpu().long().numpy()
-
-
-def _holds_image(batch: Mapping[str, Any]) -> bool:
-    return any(
-        value is not None
-        and not _NO_IMAGE_KEY.search(key)
-        and (
-            _IMAGE_KEY.search(key)
-            or (torch.is_tensor(value) and value.is_floating_point() and value.ndim > 1)
-        )
-        for key, value in batch.items()
-    )
 
 
 def _examples(
@@ -135,4 +155,5 @@ def _merged(answers: Sequence[Answer]) -> Answer:
         positions=np.concatenate([answer.positions for answer in answers]),
         ends=np.concatenate([answer.ends + at for answer, at in zip(answers, offsets, strict=True)]),
         ending=answers[-1].ending,
+        is_cut=answers[-1].is_cut,
     )

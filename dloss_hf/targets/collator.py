@@ -15,6 +15,7 @@ from dloss_hf.targets.batch_reader import BatchReader, Report
 from dloss_hf.targets.row_columns import without_loss_columns
 from dloss_hf.targets.target_encoder import TargetEncoder
 from dloss_hf.targets.token_map import ConceptTokenizerMap
+from dloss_hf.targets.unmarked_prompts import refuse_prompts_in_labels
 
 _OWN_ATTRIBUTES = ("collator", "processing_class", "config", "token_map")
 
@@ -22,7 +23,7 @@ _OWN_ATTRIBUTES = ("collator", "processing_class", "config", "token_map")
 class DiagnosticDataCollator:
     """Wraps a collator, and adds `dloss_targets` to its batches. `DiagnosticTrainer` does this for you.
 
-    Targets come from tagging the decoded labels. A row's optional columns override that: `organ`,
+    Targets come from tagging the decoded labels. A row's optional columns override that: `organ`, `abnormal`,
     `supported` and `unsupported` (lists of concept names), their `_weights`, and `sample_weight`.
 
     Args:
@@ -52,7 +53,8 @@ class DiagnosticDataCollator:
         self._reader = BatchReader(processing_class, self.token_map.vocabulary, self.config)
         self._encoder = TargetEncoder(self.token_map, self.config)
         self._passes_unlabelled = False  # `Trainer.predict` may be given rows without a report.
-        self._shown: tuple[str, ...] = ()  # our columns that the user's own code reads too
+        self._is_checked = False
+        self._shown: tuple[str, ...] = ("abnormal",)  # our columns that the user's own code reads too
 
     def __getattr__(self, name: str) -> Any:
         # Trainer and users' callbacks read attributes of the collator that they gave, such as `tokenizer`.
@@ -67,7 +69,19 @@ class DiagnosticDataCollator:
             setattr(self.collator, name, value)
 
     def __call__(self, rows: Sequence[Any]) -> MutableMapping[str, Any]:
-        return self._collate(rows, needs_labels=not self._passes_unlabelled)[0]
+        batch, reports = self._collate(rows, needs_labels=not self._passes_unlabelled)
+        if not self._is_checked:
+            self._check_readable(reports)
+        return batch
+
+    def _check_readable(self, reports: Sequence[Report]) -> None:
+        """Refuses data that the tagger would misread, judging by the first batch or a trainer's sample."""
+        if self.config.needs_targets:
+            refuse_prompts_in_labels(sum(r.has_prompt for r in reports), sum(bool(r.answer) for r in reports))
+            tagged = [report.answer.text for report in reports if report.answer and report.is_tagged]
+            if message := self.token_map.vocabulary.language_warning(tagged):
+                raise DlossError(message)
+        self._is_checked = True
 
     def _collate(
         self, rows: Sequence[Any], needs_labels: bool

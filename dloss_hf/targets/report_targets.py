@@ -1,15 +1,18 @@
 """What one report teaches: its concepts on each side, and the spans of text that they apply to."""
 
+import re
 from bisect import bisect_right
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from dloss_hf.concepts.mention import NORMAL, PRESENT, UNCERTAIN, Mention
+from dloss_hf.concepts.mention import ABSENT, NORMAL, PRESENT, UNCERTAIN, Mention
 from dloss_hf.concepts.sentences import sentence_spans
 from dloss_hf.concepts.vocabulary import ConceptVocabulary
 from dloss_hf.targets.answers import Span
 from dloss_hf.targets.distinctive import Concept
 from dloss_hf.targets.row_columns import RowColumns, WeightedConcepts
+
+_SENTENCE_END = re.compile(r"[.!\N{IDEOGRAPHIC FULL STOP}]\s*$")
 
 
 @dataclass(frozen=True)
@@ -19,7 +22,8 @@ class ReportTargets:
     grounded: WeightedConcepts = field(default_factory=dict)
     clauses: dict[Concept, Span] = field(default_factory=dict)  # from a sentence's start to its finding's end
     only_within: dict[Concept, list[Span]] = field(default_factory=dict)  # for some unsupported concepts
-    watched: WeightedConcepts = field(default_factory=dict)  # what the grounded findings are measured against
+    unstated: tuple[Concept, ...] = ()  # the findings in its scope that it neither states nor suspects
+    comparisons: tuple[Span, ...] = ()  # wording such as "stable", which one image cannot show
 
     @property
     def is_abnormal(self) -> bool:
@@ -27,68 +31,76 @@ class ReportTargets:
 
 
 def report_targets(
-    text: str, columns: RowColumns, vocabulary: ConceptVocabulary, rules: str
+    text: str, columns: RowColumns, vocabulary: ConceptVocabulary, rules: str, is_cut: bool = False
 ) -> ReportTargets:
-    """`rules` is the config's `target_rules`."""
+    """`rules` is the config's `target_rules`. A report that `is_cut` may have gone on to say anything."""
     if columns.supported == {} and columns.unsupported == {}:
         return ReportTargets()
     organ, as_published = columns.organ, rules == "paper"
-    mentions = [mention for mention in vocabulary.tag(text, organ) if organ in (None, mention.organ)]
-    if not (mentions or columns.supported or columns.unsupported):
+    text = _whole_sentences(text, vocabulary) if is_cut else text
+    is_misread = columns.supported is None and vocabulary.language_warning([text])
+    mentions = [] if is_misread else [m for m in vocabulary.tag(text, organ) if organ in (None, m.organ)]
+    # An organ's flag says whether it is normal, even in words that the vocabulary lacks.
+    abnormal = columns.abnormal if NORMAL in vocabulary.organs.get(organ or "", ()) else None
+    if not (mentions or columns.supported or columns.unsupported or (as_published and abnormal is not None)):
         return ReportTargets()
-    # The paper's `normal` speaks of one organ, and would be both right and wrong in a whole report.
-    has_normal = organ is not None or not as_published
+    doubted = {_concept(m) for m in mentions if m.status == UNCERTAIN}
 
     supported = columns.supported
     if supported is None:
-        stated = _stated(mentions, has_normal, with_implied=as_published)
+        stated = _stated_findings(mentions, with_implied=as_published)
+        # The paper's `normal` speaks of one organ, and would be both right and wrong in a whole report.
+        if not (stated or is_cut or abnormal or (as_published and organ is None)):
+            stated = [(organ, NORMAL)] if organ and abnormal is False else _called_normal(mentions)
         supported = {concept: 1.0 for concept in stated if concept not in (columns.unsupported or ())}
     findings = {concept: weight for concept, weight in supported.items() if concept[1] != NORMAL}
     clauses, abnormal_sentences = _finding_spans(text, mentions, findings, vocabulary)
 
-    organs = [organ] if organ else list(vocabulary.organs)
+    scope = [(owner, name) for owner, names in vocabulary.organs.items() for name in names]
+    scope = [concept for concept in scope if organ in (None, concept[0])]
     unsupported = columns.unsupported
     if unsupported is None:
         spared = set(supported) if as_published else {*supported, *map(_concept, mentions)}
+        ill = {organ} if abnormal else {owner for owner, _ in findings if organ or not as_published}
         unsupported = {
-            (owner, name): 1.0
-            for owner in organs
-            for name in vocabulary.organs[owner]
-            if _is_unsupported((owner, name), spared, findings, has_normal, as_published)
+            concept: 1.0
+            for concept in ([] if is_cut else scope)
+            if (
+                concept[0] in ill and concept not in supported
+                if concept[1] == NORMAL
+                else concept not in spared
+            )
         }
     only_within = {}
     if organ is None and not as_published and findings:
         only_within = {c: abnormal_sentences.get(c[0], []) for c in unsupported if c[1] == NORMAL}
 
-    is_in_doubt = columns.supported is None and any(mention.status == UNCERTAIN for mention in mentions)
-    grounded = findings or ({} if is_in_doubt else supported)
-    if columns.supported == {} and columns.unsupported and all(m.status != UNCERTAIN for m in mentions):
+    grounded = findings or ({} if doubted and columns.supported is None else supported)
+    if columns.supported == {} and columns.unsupported and not (doubted or is_cut or abnormal):
         # Labels that only rule findings out: without its normal studies, grounding learns that all are ill.
-        grounded = {concept: 1.0 for concept in _stated(mentions, True, False) if concept[1] == NORMAL}
-    in_scope = ((owner, name) for owner in organs for name in vocabulary.organs[owner] if name != NORMAL)
-    watched = {concept: 1.0 for concept in in_scope if concept not in grounded}
-    return ReportTargets(supported, unsupported, grounded, clauses, only_within, watched)
+        grounded = {} if _stated_findings(mentions, False) else dict.fromkeys(_called_normal(mentions), 1.0)
+    mentioned = {_concept(m) for m in mentions if m.status != ABSENT} - set(columns.unsupported or ())
+    unstated = tuple(c for c in scope if c[1] != NORMAL and c not in findings and c not in mentioned)
+    comparisons = tuple(vocabulary.comparison_spans(text)) if clauses else ()
+    return ReportTargets(supported, unsupported, grounded, clauses, only_within, unstated, comparisons)
+
+
+def _whole_sentences(text: str, vocabulary: ConceptVocabulary) -> str:
+    sentences = sentence_spans(text, vocabulary.rules)
+    return text[: sentences[-1][0]] if sentences and not _SENTENCE_END.search(text) else text
 
 
 def _concept(mention: Mention) -> Concept:
     return mention.organ, mention.concept
 
 
-def _stated(mentions: Iterable[Mention], has_normal: bool, with_implied: bool) -> list[Concept]:
-    """The present findings or, where there is none, the organs that are called normal."""
-    present = [_concept(m) for m in mentions if m.status == PRESENT and (with_implied or not m.implied)]
-    findings = [concept for concept in present if concept[1] != NORMAL]
-    return findings or (present if has_normal else [])
+def _stated_findings(mentions: Iterable[Mention], with_implied: bool) -> list[Concept]:
+    present = (m for m in mentions if m.status == PRESENT and (with_implied or not m.implied))
+    return [_concept(mention) for mention in present if mention.concept != NORMAL]
 
 
-def _is_unsupported(
-    concept: Concept, spared: set[Concept], findings: WeightedConcepts, has_normal: bool, as_published: bool
-) -> bool:
-    if concept[1] != NORMAL:
-        return concept not in spared
-    if as_published:
-        return has_normal and concept not in spared
-    return any(organ == concept[0] for organ, _ in findings)
+def _called_normal(mentions: Iterable[Mention]) -> list[Concept]:
+    return [_concept(m) for m in mentions if m.status == PRESENT and m.concept == NORMAL]
 
 
 def _finding_spans(

@@ -21,7 +21,13 @@ ROW_COLUMNS = (
     "supported_weights",
     "unsupported_weights",
     "sample_weight",
+    "abnormal",
 )
+_FLAGS = {
+    **dict.fromkeys(("1", "1.0", "true", "yes", "abnormal"), True),
+    **dict.fromkeys(("0", "0.0", "false", "no", "normal"), False),
+    "": None,
+}
 
 
 @dataclass(frozen=True)
@@ -32,6 +38,7 @@ class RowColumns:
     supported: WeightedConcepts | None = None
     unsupported: WeightedConcepts | None = None
     sample_weight: float = 1.0
+    abnormal: bool | None = None  # of `organ`
 
     def row_keys(self, organ: str | None = None) -> dict[str, Any]:
         """The columns again, for the whole row or for one organ of it."""
@@ -42,6 +49,8 @@ class RowColumns:
                 kept = {key: weight for key, weight in concepts.items() if organ in (None, key[0])}
                 keys[side] = [concept if organ else f"{home}/{concept}" for home, concept in kept]
                 keys[f"{side}_weights"] = list(kept.values())
+        if self.abnormal is not None:
+            keys["abnormal"] = self.abnormal
         return {**keys, "sample_weight": self.sample_weight}
 
 
@@ -57,7 +66,12 @@ def read_row_columns(row: Any, vocabulary: ConceptVocabulary) -> RowColumns:
     if both := sorted(set(supported or ()) & set(unsupported or ())):
         raise DlossError(f"A row lists {'/'.join(both[0])!r} as both supported and unsupported. Keep one.")
     weight = _weight(cell_text(cells.get("sample_weight")) or 1.0, "sample_weight")
-    return RowColumns(organ, supported, unsupported, weight)
+    flag = cell_text(cells.get("abnormal")).casefold() if organ else ""
+    if flag not in _FLAGS:
+        raise DlossError(
+            "The column 'abnormal' must hold true or false. If it means something else, rename it."
+        )
+    return RowColumns(organ, supported, unsupported, weight, _FLAGS[flag])
 
 
 def find_labels(samples: Mapping[str, RowColumns], *ids: str) -> RowColumns | None:
@@ -72,7 +86,7 @@ def without_loss_columns(row: Any, shown: Collection[str] = ()) -> Any:
     if not isinstance(row, Mapping):
         return row
     if "input_ids" not in row and "labels" not in row:
-        shown = ("organ", "sample_weight")
+        shown = ("organ", "sample_weight", "abnormal")
     hidden = [name for name in ROW_COLUMNS if name not in shown]
     if not any(name in row for name in hidden):
         return row

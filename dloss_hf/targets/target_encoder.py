@@ -1,17 +1,19 @@
 """Reports' targets as the tensors of a `TargetBatch`."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 import torch
 
 from dloss_hf.concepts.mention import NORMAL
 from dloss_hf.loss.config import DiagnosticLossConfig
-from dloss_hf.loss.target_batch import TargetBatch, Term
+from dloss_hf.loss.target_batch import STATED, UNKNOWN, UNSTATED, TargetBatch, Term
 from dloss_hf.targets.answers import Answer
 from dloss_hf.targets.batch_reader import Report
+from dloss_hf.targets.distinctive import Concept
 from dloss_hf.targets.row_columns import WeightedConcepts
 from dloss_hf.targets.token_map import ConceptTokenizerMap
 
@@ -25,8 +27,6 @@ class _Targets:
     columns: np.ndarray  # [n]
     applies: np.ndarray  # [m, n] bool
     weights: np.ndarray  # [m]
-    findings: np.ndarray  # [m]: a `TargetBatch`'s `finding`
-    clauses: np.ndarray  # [m, 4]: and its `clause`
 
 
 class TargetEncoder:
@@ -35,7 +35,6 @@ class TargetEncoder:
         organs = token_map.vocabulary.organs
         concepts = [(organ, concept) for organ in organs for concept in organs[organ]]
         self._index = {concept: index for index, concept in enumerate(concepts)}
-        self._findings = np.array([-1 if c[1] == NORMAL else index for c, index in self._index.items()])
         sets = [token_map.token_ids(*concept) for concept in concepts]
         self.table = np.array(sorted({token for ids in sets for token in ids}) or [0], dtype=np.int64)
         self._ids = np.full((len(sets), max(1, *map(len, sets))), -1, dtype=np.int64)
@@ -49,6 +48,7 @@ class TargetEncoder:
         label_weight = np.ones(labels.shape, dtype=np.float32)
         examples, counted, unanswered = np.zeros((3, height), dtype=np.int64)
         by_row: list[list[_Targets]] = [[] for _ in range(height)]
+        measured: list[list[Report]] = [[] for _ in range(height)]
         for report in reports:
             row, answer = report.row, report.answer
             counted[row] += 1
@@ -60,11 +60,11 @@ class TargetEncoder:
             examples[row] += bool(targets)
             if report.targets.is_abnormal:
                 label_weight[row, answer.positions] = self._config.abnormal_weight
-            for concept, span in report.targets.clauses.items() if targets else ():
-                weight = report.sample_weight * report.targets.supported[concept]
-                # A sentence with several findings counts once: added up, its start would drown the rest.
-                # Stopping is weighted too: if only going on to a finding were, reports would loop.
-                np.maximum.at(token_weight[row], [*answer.covering(*span), *answer.ending], weight)
+            is_measured = answer.prompt_end is not None and self._config.lambda_grounding > 0
+            if targets and is_measured:
+                measured[row].append(report)
+            if targets and (is_measured or self._config.clause_weighting == "flat"):
+                _weigh_clauses(token_weight[row], report, answer)
 
         # One report never has more targets than this, so only rows that hold several change the shapes.
         capacity = 2 * len(self._ids)
@@ -72,30 +72,41 @@ class TargetEncoder:
         ids = np.full((height, slots, self._ids.shape[1]), -1, dtype=np.int64)
         positions = np.zeros((height, slots, length), dtype=bool)
         term = np.zeros((height, slots), dtype=np.int64)
-        finding = np.full((height, slots), -1, dtype=np.int64)
-        clause = np.zeros((height, slots, 4), dtype=np.int64)
         weights = np.zeros((height, slots), dtype=np.float32)
         for row, groups in enumerate(by_row):
             used = slice(0, 0)
             for group in groups:
                 used = slice(used.stop, used.stop + len(group.ids))
                 ids[row, used], term[row, used], weights[row, used] = group.ids, group.term, group.weights
-                finding[row, used], clause[row, used] = group.findings, group.clauses
                 positions[row][used, group.columns] = group.applies
-        return TargetBatch(
-            table=torch.from_numpy(np.tile(self.table, (height, 1))),
-            ids=torch.from_numpy(ids),
-            positions=torch.from_numpy(positions),
-            term=torch.from_numpy(term),
-            finding=torch.from_numpy(finding),
-            clause=torch.from_numpy(clause),
-            weight=torch.from_numpy(weights),
-            token_weight=torch.from_numpy(token_weight),
-            label_weight=torch.from_numpy(label_weight),
-            examples=torch.from_numpy(examples),
-            reports=torch.from_numpy(counted),
-            unanswered=torch.from_numpy(unanswered),
-        )
+        arrays = {"ids": ids, "positions": positions, "term": term, "weight": weights}
+        arrays |= {"token_weight": token_weight, "label_weight": label_weight, **self._measurements(measured)}
+        arrays |= {"examples": examples, "reports": counted, "unanswered": unanswered}
+        arrays |= {
+            "table": np.tile(self.table, (height, 1)),
+            "concept_ids": np.tile(self._ids, (height, 1, 1)),
+        }
+        return cast(TargetBatch, {name: torch.from_numpy(array) for name, array in arrays.items()})
+
+    def _measurements(self, by_row: list[list[Report]]) -> dict[str, np.ndarray]:
+        """The [B, A, ...] entries of a `TargetBatch`, from each row's reports with a grounding position."""
+        shape = len(by_row), max(1, *map(len, by_row)), len(self._ids)
+        column, keys = np.zeros(shape[:2], dtype=np.int64), np.zeros((*shape[:2], 2), dtype=np.int64)
+        stated = np.full(shape, UNKNOWN, dtype=np.int64)
+        clause, weight = np.zeros((*shape, 4), dtype=np.int64), np.zeros(shape, dtype=np.float32)
+        for row, reports in enumerate(by_row):
+            for place, report in enumerate(reports):
+                answer, wanted = cast(Answer, report.answer), report.targets
+                column[row, place], keys[row, place] = answer.prompt_end, report.study_keys
+                stated[row, place, self._numbers(wanted.unstated)] = UNSTATED
+                stated[row, place, self._numbers(c for c in wanted.supported if c[1] != NORMAL)] = STATED
+                for concept, span in wanted.clauses.items():
+                    at, covered = (row, place, self._index[concept]), answer.covering(*span)
+                    clause[at] = covered[0], covered[-1] + 1, answer.ending.start, answer.ending.stop
+                    weight[at] = report.sample_weight * wanted.supported[concept]
+        stated[..., (self._ids < 0).all(axis=1)] = UNKNOWN  # The tokenizer cannot spell these.
+        clauses = {"clause": clause, "clause_weight": weight}
+        return {"grounding_column": column, "stated": stated, "study_keys": keys, **clauses}
 
     def ids_on_both_sides(self, report: Report) -> int:
         supported, unsupported = map(self._ids_of, (report.targets.supported, report.targets.unsupported))
@@ -104,7 +115,7 @@ class TargetEncoder:
     def _ids_of(self, concepts: WeightedConcepts) -> np.ndarray:
         return self._ids[self._numbers(concepts)]
 
-    def _numbers(self, concepts: WeightedConcepts) -> list[int]:
+    def _numbers(self, concepts: Iterable[Concept]) -> list[int]:
         return [self._index[concept] for concept in concepts]
 
     def _targets(self, report: Report, answer: Answer, labels: np.ndarray) -> list[_Targets]:
@@ -129,31 +140,26 @@ class TargetEncoder:
             (Term.UNSUPPORTED, wanted.unsupported, unsupported, columns, applies),
         ]
         if answer.prompt_end is not None and self._config.lambda_grounding:
-            for term, concepts in [(Term.GROUNDING, wanted.grounded), (Term.WATCHED, wanted.watched)]:
-                sides.append((term, concepts, self._ids_of(concepts), np.array([answer.prompt_end]), None))
+            grounded, where = wanted.grounded, np.array([answer.prompt_end])
+            sides.append((Term.GROUNDING, grounded, self._ids_of(grounded), where, None))
         groups: list[_Targets] = []
         for term, concepts, ids, where, mask in sides:
             mask = np.ones((len(ids), len(where)), dtype=bool) if mask is None else mask
             weights = np.array(list(concepts.values()), dtype=np.float64)
             kept = (ids >= 0).any(axis=1) & mask.any(axis=1) & (weights > 0)
-            is_idle = term == Term.WATCHED and not (groups and groups[-1].term == Term.GROUNDING)
-            if kept.any() and not is_idle:
-                shares = (
-                    report.sample_weight * weights / (weights[kept].sum() if term < Term.GROUNDING else 1)
-                )
-                findings = np.where(term >= Term.GROUNDING, self._findings[self._numbers(concepts)], -1)
-                clauses = _clause_columns(report, answer, concepts, term)
-                groups.append(
-                    _Targets(term, ids[kept], where, mask[kept], shares[kept], findings[kept], clauses[kept])
-                )
+            if kept.any():
+                total = 1 if term == Term.GROUNDING else weights[kept].sum()
+                shares = report.sample_weight * weights[kept] / total
+                groups.append(_Targets(term, ids[kept], where, mask[kept], shares))
         return groups
 
 
-def _clause_columns(report: Report, answer: Answer, concepts: WeightedConcepts, term: Term) -> np.ndarray:
-    """[m, 4]: where each finding's clause starts and stops, and the report's ending."""
-    columns = np.zeros((len(concepts), 4), dtype=np.int64)
-    for index, concept in enumerate(concepts if term == Term.GROUNDING else ()):
-        if span := report.targets.clauses.get(concept):
-            covered, ending = answer.covering(*span), answer.ending
-            columns[index] = covered[0], covered[-1] + 1, ending.start, ending.stop
-    return columns
+def _weigh_clauses(weights: np.ndarray, report: Report, answer: Answer) -> None:
+    """Writes the report's clauses into its row's `weights` [T]."""
+    for concept, span in report.targets.clauses.items():
+        # A sentence with several findings counts once: added up, its start would drown the rest.
+        # Stopping is weighted too: if only going on to a finding were, reports would loop.
+        columns = [*answer.covering(*span), *answer.ending]
+        np.maximum.at(weights, columns, report.sample_weight * report.targets.supported[concept])
+    for span in report.targets.comparisons:
+        weights[answer.covering(*span)] = 0

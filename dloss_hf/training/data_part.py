@@ -13,7 +13,7 @@ from dloss_hf.targets.collator import DiagnosticDataCollator
 from dloss_hf.targets.row_columns import ROW_COLUMNS
 from dloss_hf.targets.token_text import find_tokenizer
 from dloss_hf.training.base import TrainerPart
-from dloss_hf.training.survey import Survey, sample_rows
+from dloss_hf.training.survey import Survey, describe_terms, sample_rows
 
 _ADD_TOKENIZER = "Add processing_class=processor (or your tokenizer) to the trainer's arguments."
 
@@ -52,8 +52,12 @@ class DataPart(TrainerPart):
                 self._processing, self._processing_source = self._find_processing()
             collator = DiagnosticDataCollator(collator, self._processing, self.concepts, config)
             collator._passes_unlabelled = True
-            if not self.args.remove_unused_columns or "sample_weight" in forward_arguments(self.model):
-                collator._shown = ("sample_weight",)
+            taken = forward_arguments(self.model)
+            collator._shown = tuple(
+                name
+                for name in ("sample_weight", "abnormal")
+                if name in taken or not self.args.remove_unused_columns
+            )
             self.data_collator, self._wrapped_for = collator, (collator, config.to_dict(), self.concepts)
         return collator
 
@@ -85,6 +89,7 @@ class DataPart(TrainerPart):
         rows = None if self.train_dataset is None else sample_rows(self.train_dataset)
         if rows is None:
             self._say("The data cannot be sampled before training. Watch dloss_coverage in the log.")
+            self._say(*describe_terms(self.diagnostic_config, None))
             return False
         pruning = self._get_collator_with_removed_columns(collator)
         prune = pruning.prune if isinstance(pruning, _PruningCollator) else lambda row: row

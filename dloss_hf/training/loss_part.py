@@ -1,6 +1,5 @@
 """Cross-entropy and Diagnostic Loss from one forward pass, scaled exactly."""
 
-import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
@@ -10,11 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from dloss_hf.files.errors import DlossError
+from dloss_hf.heads.blank_pass import log_masses_without_image
 from dloss_hf.heads.model_head import Forward, ModelHead
 from dloss_hf.heads.probe import Plan
+from dloss_hf.loss.clause_weights import grounding_log_masses
 from dloss_hf.loss.objective import TERM_NAMES, cross_entropy_sum, log_masses, term_means, weigh_terms
 from dloss_hf.loss.target_batch import TARGETS_KEY, TargetBatch
-from dloss_hf.training.own_loss import requiring_use_of
+from dloss_hf.training.own_loss import requiring_exact_scale
 from dloss_hf.training.reading_part import ReadingPart
 from dloss_hf.training.setups import why_setup_is_dense
 from dloss_hf.training.window import WINDOW_KEY, Window, attach_window, count_batches
@@ -101,6 +102,10 @@ class LossPart(ReadingPart):
         targets = cast(TargetBatch, tensors)
         window = given.get(WINDOW_KEY) or _lone_window(labels, targets, num_items_in_batch)
 
+        gate = self._gate if self.is_in_train and model.training else None
+        without_image = None
+        if gate and gate.is_measuring and not step.was_scored and window.measured:
+            without_image = self._without_image(model, inputs, targets, num_items_in_batch)
         if self._has_own_loss():
             head = self._planned_head(inputs, targets)
             compute = super().compute_loss
@@ -130,13 +135,24 @@ class LossPart(ReadingPart):
         ce = self._cross_entropy_sum(forward, targets) / label_total
         log_mass = log_masses(forward.scores, forward.scored, targets, config)
         # Evaluation weighs every clause alike, so that eval_loss means one thing throughout a run.
-        if self._reading and self.is_in_train and model.training:
+        clause_weights = targets["token_weight"]
+        if gate:
+            with_image = grounding_log_masses(forward.scores, forward.scored, targets)
             if not step.was_scored:
-                self._reading.add(log_mass, forward.scored, targets)
+                gate.record(with_image, without_image, targets)
             if config.clause_waits:
-                targets["token_weight"] = self._reading.clause_weights(log_mass, forward.scored, targets)
+                clause_weights = gate.clause_weights(with_image, targets)
+        elif model.training and config.clause_waits:
+            clause_weights = torch.zeros_like(clause_weights)
         terms = term_means(
-            log_mass, forward.scores, forward.scored, targets, config, window.example_total, label_total
+            log_mass,
+            forward.scores,
+            forward.scored,
+            targets,
+            config,
+            window.example_total,
+            label_total,
+            clause_weights,
         )
         share = weigh_terms(terms, config)
         if own_loss is None:
@@ -152,10 +168,25 @@ class LossPart(ReadingPart):
         step.was_scored = True
         return (loss, outputs) if return_outputs else loss
 
+    def _without_image(self, model: nn.Module, inputs: Any, targets: TargetBatch, num_items: Any) -> Tensor:
+        inputs = self._model_inputs(inputs)
+        head, compute = self._planned_head(inputs, targets), super().compute_loss
+
+        def run(blank: dict[str, Any], own: TargetBatch) -> Forward:
+            assert head.plan is not None
+            if head.plan.takes_batches:
+                return head.run(self.model, blank, own, needs_logits=False, statistics=False)
+            call = lambda: compute(self.model, blank, return_outputs=True, num_items_in_batch=num_items)  # noqa: E731
+            return head.watch(self.model, blank["labels"], own, call)[1]
+
+        return log_masses_without_image(self.model, run, inputs, targets)
+
     @contextmanager
     def _checking_scale(self, window: Window, num_items: Any) -> Iterator[None]:
-        is_due = not (self._is_scale_checked or window.trainer_divides or window.micro_batches == 1)
-        with requiring_use_of(num_items) if is_due and torch.is_tensor(num_items) else nullcontext():
+        processes = window.processes if self.args.average_tokens_across_devices else 1
+        is_due = not (self._is_scale_checked or window.trainer_divides) and torch.is_tensor(num_items)
+        is_due = is_due and window.micro_batches * processes > 1
+        with requiring_exact_scale(num_items, window.micro_batches, processes) if is_due else nullcontext():
             yield
         self._is_scale_checked |= is_due  # Not reached after a refusal, so the next `train` checks again.
 
@@ -191,24 +222,13 @@ class LossPart(ReadingPart):
             )
         reason = "the trainer has a loss of its own"
         try:
-            plan = head.probe(inputs, targets).plan(reason)
+            return head.probe(inputs, targets).plan(reason)
         except (TypeError, DlossError):
             # The model may take no labels, or need inputs that the user's code arranges first.
             config = getattr(self.model, "config", None)
-            return Plan(not getattr(config, "is_encoder_decoder", False), why_dense=reason)
-        if (
-            self.accelerator.num_processes > 1
-            and not plan.replaces_loss
-            and self.model_accepts_loss_kwargs
-            and not self.compute_loss_func
-        ):
-            warnings.warn(
-                "This model may ignore num_items_in_batch. If your compute_loss returns its loss, that is "
-                "too large by the number of processes, which weakens Diagnostic Loss. "
-                "Multiply it by the batch's label count / num_items_in_batch.",
-                stacklevel=2,
+            return Plan(
+                not getattr(config, "is_encoder_decoder", False), why_dense=reason, takes_batches=False
             )
-        return plan
 
     def _model_inputs(self, inputs: dict[str, Any]) -> dict[str, Any]:
         return inputs
@@ -229,7 +249,7 @@ def _lone_window(labels: Tensor, targets: TargetBatch, num_items: Any) -> Window
     counts = count_batches([{"labels": labels, TARGETS_KEY: targets}], labels.device)
     if num_items is not None:
         counts[:2] = torch.as_tensor(num_items).to(counts).reshape(())
-    return Window(counts[:2], counts[2])
+    return Window(counts[:2], counts[2], counts[3])
 
 
 def _no_targets() -> DlossError:

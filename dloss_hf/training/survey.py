@@ -13,7 +13,8 @@ import numpy as np
 import torch
 
 from dloss_hf.files.errors import DlossError
-from dloss_hf.loss.reading import READING_NEEDED
+from dloss_hf.loss.config import DiagnosticLossConfig
+from dloss_hf.loss.objective import TERM_NAMES
 from dloss_hf.loss.target_batch import TARGETS_KEY
 from dloss_hf.targets.answers import Answer
 from dloss_hf.targets.batch_reader import Report
@@ -90,9 +91,13 @@ class Survey:
             )
         if not config.needs_targets or not size:
             return
-        language = vocabulary.language_warning([answer.text for answer in answers])
-        if language:
-            _warn(language)
+        self._collator._check_readable(self._reports)
+        if cut := sum(answer.is_cut for answer in answers):
+            _warn(
+                f"{cut} of {len(answers)} sampled reports have no end token, so they count as cut: they "
+                "support what their whole sentences state, and rule nothing out. Raise the maximum length, or "
+                "end each report with the end token."
+            )
         if not self._with_target:
             raise DlossError(
                 f"No target was found in {size} sampled rows: their labels mention no concept of the "
@@ -115,24 +120,33 @@ class Survey:
             f"Shared ids: {len(shared)} belong to several concepts. In {clashes} rows one was on both sides, "
             "and left the unsupported one.",
             _span_line(self._answers),
-            *self._grounding_lines(),
+            *describe_terms(self._collator.config, self._answers),
         ]
 
-    def _grounding_lines(self) -> list[str]:
-        config = self._collator.config
-        ungrounded = sum(answer.prompt_end is None for answer in self._answers)
-        if config.lambda_grounding and ungrounded == len(self._answers):
-            return [
-                "The grounding term is idle: no answer follows an image and a prompt in the same sequence."
-                + " So the clause term cannot wait for it, and is on from the start." * config.clause_waits
-            ]
-        if config.clause_waits:
-            return [
-                f"The clause term waits until the model reads the image: a dloss_reading of {READING_NEEDED}."
-                + f" It cannot wait in {ungrounded} of {len(self._answers)} sampled answers, which do not "
-                "follow an image and a prompt." * bool(ungrounded)
-            ]
-        return []
+
+def describe_terms(config: DiagnosticLossConfig, answers: Sequence[Answer] | None) -> list[str]:
+    """Which terms will run. `answers` is a sample of the data, if it could be sampled."""
+    ungrounded = sum(answer.prompt_end is None for answer in answers or ())
+    idle = {name: f"lambda_{name} is 0" for name in TERM_NAMES if not getattr(config, f"lambda_{name}")}
+    if answers and ungrounded == len(answers):
+        idle.setdefault("grounding", "no report follows an image and a prompt in the same sequence")
+    if "grounding" in idle and config.clause_weighting == "evidence":
+        idle.setdefault("clause", "without grounding, nothing shows which findings the model reads")
+    waits = "clause" not in idle and config.clause_weighting == "evidence"
+    active = [name for name in TERM_NAMES if name not in idle and not (waits and name == "clause")]
+    lines = [f"Active from step 1: {', '.join(['cross-entropy', *active])}."]
+    lines += [f"The {name} term is off: {idle[name]}." for name in TERM_NAMES if name in idle]
+    if waits:
+        lines.append(
+            "The clause term waits. It pushes a finding once the model tells that finding from the others, "
+            "in images that it has not been trained on yet."
+        )
+        if answers and ungrounded:
+            lines.append(
+                f"It stays off in {ungrounded} of {len(answers)} sampled answers, which do not follow an "
+                "image and a prompt."
+            )
+    return lines
 
 
 def _span_line(answers: Sequence[Answer]) -> str:

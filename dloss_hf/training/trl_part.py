@@ -35,7 +35,9 @@ class TrlPart(LossPart):
                 f"packing_strategy={args.packing_strategy!r} cuts reports in two, which can part a finding "
                 "from its negation. Use packing_strategy='bfd'."
             )
-        if packing and (lost := [name for name in ROW_COLUMNS if name in next(iter(dataset))]):
+        if packing and (
+            lost := [name for name in ROW_COLUMNS if name != "abnormal" and name in next(iter(dataset))]
+        ):
             raise DlossError(
                 f"Packing drops the columns {', '.join(lost)}. Set packing=False (padding_free=True keeps "
                 "them), or remove them and let the reports be tagged."

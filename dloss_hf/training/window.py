@@ -19,6 +19,7 @@ class Window:
 
     labels: Tensor  # [2]: the summed weights of all labels, and of those after the first column
     examples: Tensor
+    measured: Tensor  # the reports with a grounding position
     micro_batches: int = 1
     processes: int = 1
     trainer_divides: bool = False
@@ -37,14 +38,15 @@ class Window:
 
 
 def count_batches(batches: Sequence[Mapping[str, Any]], device: torch.device) -> Tensor:
-    """[3]: a `Window`'s labels and examples, on this process."""
-    counts = torch.zeros(3, device=device)
+    """[4]: a `Window`'s labels, examples and measured reports, on this process."""
+    counts = torch.zeros(4, device=device)
     for batch in batches:
         targets = batch[TARGETS_KEY]
         weights = targets["label_weight"] * (batch["labels"] != IGNORE_INDEX).to(
             targets["label_weight"].device
         )
-        counts += torch.stack([weights.sum(), weights[:, 1:].sum(), targets["examples"].sum()]).to(device)
+        parts = (weights, weights[:, 1:], targets["examples"], targets["grounding_column"] > 0)
+        counts += torch.stack([part.sum() for part in parts]).to(device)
     return counts
 
 
@@ -56,6 +58,6 @@ def attach_window(
     processes = accelerator.num_processes
     summed = accelerator.reduce(own, "sum") if processes > 1 else own
     labels = summed[:2] if pools_labels else own[:2] * processes
-    window = Window(labels, summed[2], len(batches), processes, trainer_divides)
+    window = Window(labels, summed[2], summed[3], len(batches), processes, trainer_divides)
     for batch in batches:
         batch[TARGETS_KEY] = {**batch[TARGETS_KEY], WINDOW_KEY: window}

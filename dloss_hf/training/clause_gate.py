@@ -1,0 +1,144 @@
+"""Decides, while a model trains, which findings the clause term pushes and how far."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from accelerate.utils import gather_object
+from torch import Tensor
+
+from dloss_hf.concepts.vocabulary import ConceptVocabulary
+from dloss_hf.files.versioned import read_versioned, write_versioned
+from dloss_hf.loss.clause_weights import evidence_weights
+from dloss_hf.loss.readability import LEAST_REPORTS, judge
+from dloss_hf.loss.target_batch import UNKNOWN, TargetBatch
+from dloss_hf.training.held_out import HeldOutTable, StudyScores
+
+READING_FILE, SCORES_FILE = "dloss_reading.json", "dloss_scores.safetensors"
+_KIND, _VERSION = "reading", 2
+# The table is judged again when it has grown by this many rows and by this factor, or by the most.
+LEAST_NEW_ROWS, _GROWTH, _MOST_NEW_ROWS = 64, 1.1, 2000
+# A finding's usual mass is a moving average over about this many reports.
+USUAL_REPORTS = 256
+
+
+class ClauseGate:
+    """Scores the rows of the first epoch, which the model has not been fitted to, and judges them.
+
+    Every process holds the same state, and all must call `end_step` together.
+    """
+
+    def __init__(self, vocabulary: ConceptVocabulary, accelerator: Any) -> None:
+        self.vocabulary = vocabulary
+        self._accelerator = accelerator
+        concepts = [(organ, name) for organ, names in vocabulary.organs.items() for name in names]
+        uses = Counter(name for _, name in concepts)
+        self._names = [name if uses[name] == 1 else f"{organ}/{name}" for organ, name in concepts]
+        self._announced: list[str] = []
+        self._has_pushed = False
+        self.table = HeldOutTable()
+        self.is_measuring = True
+        self.reading: float | None = None
+        self._judged_rows = 0
+        self._set_push([0.0] * len(self._names))
+        # [2, C]: the sum of each concept's masses, and their number.
+        self._usual = torch.zeros(2, len(self._names), device=accelerator.device)
+        self.begin()
+
+    def begin(self) -> None:
+        """Forgets a step that was interrupted."""
+        self._step_usual = torch.zeros_like(self._usual)
+        self._step_scores: list[StudyScores] = []
+
+    def news(self, step: int) -> list[str]:
+        """A line for the log, if the findings that are pushed have changed since the last call."""
+        pushed = [name for name, push in zip(self._names, self.push, strict=True) if push]
+        if pushed == self._announced:
+            return []
+        self._announced, self._has_pushed = pushed, True
+        if not pushed:
+            return [f"By step {step} no finding is read well enough any more. The clause term waits again."]
+        return [f"By step {step} the model reads {', '.join(pushed)}. The clause term is on for those alone."]
+
+    def why_never_started(self) -> str | None:
+        """None if it has started, or if no report had a grounding position, as the summary has said."""
+        if self._has_pushed or not self._usual[1].any():
+            return None
+        if not self.table.count:
+            return "the run went on from after its first epoch, when the model had been trained on every row"
+        if self.reading is None:
+            return (
+                f"the run was too short to tell what the model reads. It scored {self.table.count:,} different "
+                f"images before training on them, and no finding was stated in {LEAST_REPORTS} of those"
+            )
+        return (
+            "in its first epoch the model did not learn to read the image well enough to tell one finding from "
+            f"the others (dloss_reading {self.reading:.2f}). More rows may help, or training the projector"
+        )
+
+    def clause_weights(self, log_mass: Tensor, targets: TargetBatch) -> Tensor:
+        """[B, T], from `log_mass` [B, A, C]."""
+        mass, count = self._usual.to(log_mass.device)
+        usual = torch.where(count > 0, mass / count, 1.0)
+        return evidence_weights(log_mass, usual, self._push.to(log_mass.device), targets)
+
+    def record(self, log_mass: Tensor, without_image: Tensor | None, targets: TargetBatch) -> None:
+        """Both masses are [B, A, C]. The second is None once nothing is being measured."""
+        is_known = (targets["stated"] != UNKNOWN) & log_mass.isfinite()
+        moments = torch.stack([torch.where(is_known, log_mass.exp(), 0.0), is_known])
+        self._step_usual += moments.sum(dim=(1, 2)).to(self._usual.device)
+        if without_image is not None:
+            kept = is_known.any(dim=2) & (log_mass + without_image).isfinite().all(dim=2)
+            columns = (log_mass, without_image, targets["stated"].to(torch.int8), targets["study_keys"])
+            self._step_scores.append(StudyScores(*(column[kept].cpu().numpy() for column in columns)))
+
+    def end_step(self, epoch: float, is_last: bool) -> None:
+        """`epoch` is how many have been trained, this step included."""
+        step = self._accelerator.reduce(self._step_usual, "sum")
+        self._usual = self._usual * torch.exp(-step[1] / USUAL_REPORTS) + step
+        if self.is_measuring:
+            for scores in gather_object(self._step_scores):
+                self.table.add(scores)
+            self.is_measuring = epoch < 1
+            new_rows = self.table.count - self._judged_rows
+            due = np.clip((_GROWTH - 1) * self._judged_rows, LEAST_NEW_ROWS, _MOST_NEW_ROWS)
+            if new_rows >= (due if self.is_measuring and not is_last else 1):
+                rows, self._judged_rows = self.table.scores(), self.table.count
+                # Later rows count for more, since a better model scored them.
+                verdict = judge(
+                    rows.with_image, rows.without_image, rows.stated, np.arange(1.0, len(rows) + 1)
+                )
+                self._set_push(verdict.push.tolist())
+                self.reading = self.reading if verdict.reading is None else verdict.reading
+        self.begin()
+
+    def _set_push(self, push: list[float]) -> None:
+        self.push, self._push = push, torch.tensor(push, device=self._accelerator.device)
+
+    def save(self, folder: Path) -> None:
+        state = {"vocabulary": self.vocabulary.fingerprint(), "value": self.reading, "push": self.push}
+        state |= {"judged_rows": self._judged_rows, "usual": self._usual.tolist()}
+        write_versioned(folder / READING_FILE, _KIND, _VERSION, {**state, "is_measuring": self.is_measuring})
+        if self.table.count:
+            self.table.save(folder / SCORES_FILE)
+
+    def resume(self, folder: Path, epoch: float) -> None:
+        """`epoch` is the checkpoint's. From 1 on, the model has been fitted to every row."""
+        self.is_measuring = epoch < 1
+        if not (folder / READING_FILE).is_file():
+            return
+        state = read_versioned(folder / READING_FILE, _KIND, _VERSION)
+        if state["vocabulary"] != self.vocabulary.fingerprint():
+            return
+        self.reading = state.get("value")
+        if "usual_mass" in state:
+            # Version 1 measured all findings together, so it shows none of them to be read.
+            self._usual = self._usual.new_tensor([state["usual_mass"], [1.0] * len(self._names)])
+            return
+        self._set_push(state["push"])
+        self._usual = self._usual.new_tensor(state["usual"])
+        self._judged_rows, self.is_measuring = state["judged_rows"], state["is_measuring"]
+        if (folder / SCORES_FILE).is_file():
+            self.table = HeldOutTable.load(folder / SCORES_FILE)

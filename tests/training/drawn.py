@@ -1,0 +1,73 @@
+"""Drawn pictures with three findings, of which a test chooses what the picture and the prompt give away."""
+
+import random
+from functools import cache
+
+import torch
+import transformers as hf
+from torch.nn.utils.rnn import pad_sequence
+
+from dloss_hf import ConceptVocabulary, DiagnosticLossConfig, DiagnosticTrainer
+from dloss_hf.models.tiny_tokenizer import train_tokenizer
+from tests.training import families, runs
+from tests.training.families import ASSISTANT, END, IMAGE, PAD, USER
+
+FINDINGS = ("effusion", "nodule", "fracture")
+VOCABULARY = ConceptVocabulary({"chest": {name: [name] for name in (*FINDINGS, "normal")}})
+
+
+def report(found):
+    return " ".join(f"There is a {name}." for name in found) or "The chest is normal."
+
+
+@cache
+def tokenizer():
+    return train_tokenizer([report(FINDINGS), report([]), "Findings? Known: none"] * 2)
+
+
+def rows(count, shown=(), marks_abnormal=False, leaks=False, is_exclusive=False, seed=0):
+    """`shown` findings each brighten a corner of their own. Any finding brightens the fourth, if it marks."""
+    generator, noise, made = random.Random(seed), torch.Generator().manual_seed(seed), []
+    for _ in range(count):
+        found = [name for name in FINDINGS if generator.random() < 0.2]
+        found = [generator.choice(found)] if found and is_exclusive else found
+        pixels = 0.3 * torch.randn(3, 16, 16, generator=noise)
+        lit = [name in found and name in shown for name in FINDINGS] + [marks_abnormal and bool(found)]
+        for corner, is_lit in enumerate(lit):
+            pixels[corner % 3, corner // 2 * 8 :, corner % 2 * 8 :][:8, :8] += 2.0 * is_lit
+        prompt = f"Known: {' '.join(found) or 'none'} Findings?" if leaks else "Findings?"
+        made.append({"pixels": pixels, "prompt": prompt, "report": report(found)})
+    return made
+
+
+def collate(chosen):
+    encode = tokenizer().encode
+    prompts = [[USER, *[IMAGE] * 4, *encode(f" {row['prompt']}"), END, ASSISTANT] for row in chosen]
+    answers = [[*encode(f" {row['report']}"), END] for row in chosen]
+    ids = [torch.tensor(prompt + answer) for prompt, answer in zip(prompts, answers, strict=True)]
+    labels = [torch.tensor([-100] * len(p) + a) for p, a in zip(prompts, answers, strict=True)]
+    return {
+        "input_ids": pad_sequence(ids, True, PAD),
+        "attention_mask": pad_sequence([torch.ones_like(row) for row in ids], True),
+        "labels": pad_sequence(labels, True, -100),
+        "pixel_values": torch.stack([row["pixels"] for row in chosen]),
+    }
+
+
+def trainer(data, folder, seed=0, collator=collate, **settings):
+    model = families.build("llava", hidden_size=32, intermediate_size=64, initializer_range=0.05)
+    hf.set_seed(seed)
+    settings = {
+        **{"optim": "adamw_torch", "learning_rate": 5e-3, "max_grad_norm": 1.0, "max_steps": -1},
+        **{"num_train_epochs": 1, "per_device_train_batch_size": 16, "logging_steps": 10, "seed": seed},
+        **settings,
+    }
+    return DiagnosticTrainer(
+        model=model,
+        args=runs.arguments(folder, **settings),
+        train_dataset=data,
+        data_collator=collator,
+        processing_class=tokenizer(),
+        concepts=VOCABULARY,
+        diagnostic_config=DiagnosticLossConfig(),
+    )
