@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from dloss_hf.targets.label_files import LabelFile
     from dloss_hf.targets.report_view import show_targets
     from dloss_hf.targets.token_map import ConceptTokenizerMap
-    from dloss_hf.training.sft import DiagnosticSFTTrainer
+    from dloss_hf.training.sft_trainer import DiagnosticSFTTrainer
     from dloss_hf.training.trainers import DiagnosticSeq2SeqTrainer, DiagnosticTrainer, DiagnosticTrainerMixin
 
 # Loaded on first use, so that tagging reports or asking for --help never imports torch.
@@ -32,7 +32,7 @@ _HOMES = {
     "ConceptTokenizerMap": "targets.token_map",
     "DiagnosticDataCollator": "targets.collator",
     "DiagnosticLossConfig": "loss.config",
-    "DiagnosticSFTTrainer": "training.sft",
+    "DiagnosticSFTTrainer": "training.sft_trainer",
     "DiagnosticSeq2SeqTrainer": "training.trainers",
     "DiagnosticTrainer": "training.trainers",
     "DiagnosticTrainerMixin": "training.trainers",

@@ -18,7 +18,7 @@ from dloss_hf.heads.model_head import Forward, ModelHead
 from dloss_hf.loss.config import MASS_EPSILON, DiagnosticLossConfig
 from dloss_hf.loss.pooling import POOLINGS, Groups
 from dloss_hf.loss.target_batch import TARGETS_KEY, Term
-from dloss_hf.targets.batch_reader import Report
+from dloss_hf.targets.batch_reader import BatchReport
 from dloss_hf.targets.collator import DiagnosticDataCollator
 from dloss_hf.targets.report_targets import ReportTargets
 from dloss_hf.targets.report_view import NO_TARGET, SUPPORTED, UNSUPPORTED, named_mentions, span_role
@@ -112,7 +112,7 @@ def concept_mass(model: nn.Module, collator: DiagnosticDataCollator, row: Any) -
         else:
             role = SUPPORTED if concept in targets.supported else NO_TARGET
             term, alone = Term.SUPPORTED, ReportTargets(supported={concept: 1.0})
-        encoded = collator._encoder.encode([Report(report.row, answer, alone)], labels)
+        encoded = collator._encoder.encode([BatchReport(report.row, answer, alone)], labels)
         is_slot = encoded["term"] == term
         applies = encoded["positions"][is_slot].any(dim=0)[columns]
         if applies.any():

@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping
 from typing import Any, cast
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from dloss_hf.heads.model_head import Forward
+from dloss_hf.heads.model_head import ModelHead
 from dloss_hf.heads.probe import undisturbed
 from dloss_hf.loss.clause_weights import grounding_log_masses
 from dloss_hf.loss.target_batch import TargetBatch
@@ -14,18 +14,19 @@ from dloss_hf.targets.batch_images import with_blank_images
 
 
 def log_masses_without_image(
-    model: nn.Module,
-    run: Callable[[dict[str, Any], TargetBatch], Forward],
-    inputs: Mapping[str, Any],
-    targets: TargetBatch,
+    head: ModelHead, inputs: Mapping[str, Any], targets: TargetBatch, own_loss: Callable[..., Any] | None
 ) -> Tensor:
-    """[B, A, C], as `grounding_log_masses`. `run` makes one forward pass of `model`."""
+    """[B, A, C], as `grounding_log_masses`. `own_loss` is called only if nothing else can run the model."""
     shape = targets["stated"].shape
     if _has_one_prompt(inputs, targets):
         row = int(targets["grounding_column"].argmax())
         inputs, targets = _one_row(inputs, row), cast(TargetBatch, _one_row(targets, row))
-    with undisturbed(model, inputs["labels"].device):
-        forward = run(with_blank_images(inputs), targets)
+    model, blank = head.model, with_blank_images(inputs)
+    with undisturbed(model, blank["labels"].device):
+        if own_loss and not head.plan.takes_batches:
+            _, forward = head.watch(model, blank["labels"], targets, lambda: own_loss(model, blank, True))
+        else:
+            forward = head.run(model, blank, targets, needs_logits=False, statistics=False)
         return grounding_log_masses(forward.scores, forward.scored, targets).expand(shape)
 
 

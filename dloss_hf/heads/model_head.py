@@ -14,7 +14,7 @@ from dloss_hf.heads.dense import dense_scores
 from dloss_hf.heads.fused import fused_scores
 from dloss_hf.heads.interception import Interceptor, LossCall, output_field, require_first_is_returned
 from dloss_hf.heads.output_layer import forward_arguments
-from dloss_hf.heads.probe import Fusion, Plan, Probe, without_labels
+from dloss_hf.heads.probe import Fusion, HeadPlan, Probe, without_labels
 from dloss_hf.loss.objective import cross_entropy_sum
 from dloss_hf.loss.scores import ScoredPositions, Scores, find_scored_positions, predicted_labels
 from dloss_hf.loss.target_batch import TargetBatch
@@ -31,7 +31,7 @@ class Forward:
 class _Pass:
     """What the stand-ins see and compute during one forward pass."""
 
-    def __init__(self, plan: Plan, labels: Tensor, targets: TargetBatch, statistics: bool) -> None:
+    def __init__(self, plan: HeadPlan, labels: Tensor, targets: TargetBatch, statistics: bool) -> None:
         self.plan, self.statistics = plan, statistics
         self.labels = predicted_labels(labels, plan.shifted)
         self.scored = find_scored_positions(self.labels, targets)
@@ -80,9 +80,10 @@ class _Pass:
 class ModelHead:
     """Scores a model by the fused head where the first batch shows it to be exact, else from its logits."""
 
+    plan: HeadPlan  # set by its owner, from `probe`
+
     def __init__(self, model: nn.Module) -> None:
         self.model = model
-        self.plan: Plan | None = None
         self._interceptor = Interceptor(model)
         self._arguments = forward_arguments(model)
 
@@ -99,7 +100,6 @@ class ModelHead:
         statistics: bool,
     ) -> Forward:
         """`wrapped` is the model as Accelerate prepared it. It is left as it was, even by an error."""
-        assert self.plan is not None
         current = _Pass(self.plan, inputs["labels"], targets, statistics)
         inputs = self._model_inputs(inputs)
         fusion = None if needs_logits else self.plan.fusion
@@ -126,7 +126,6 @@ class ModelHead:
         self, wrapped: nn.Module, labels: Tensor, targets: TargetBatch, compute: Callable[[], Any]
     ) -> tuple[Any, Forward]:
         """The result of `compute`, a user's own loss, and the scores of the forward pass that it trains."""
-        assert self.plan is not None
         current = _Pass(self.plan, labels, targets, statistics=False)
         passes: list[tuple[Any, list[LossCall]]] = []
 

@@ -38,7 +38,7 @@ class Fusion:
 
 
 @dataclass(frozen=True)
-class Plan:
+class HeadPlan:
     shifted: bool  # nothing predicts the first label
     replaces_loss: bool = False  # the model's loss function is plain cross-entropy, so ours can stand in
     keeps_labels: bool = False  # logits as long as the labels are known to be aligned with them
@@ -58,7 +58,7 @@ class Probe:
         self._inputs = {**inputs, "labels": self._labels}
         self._custom = custom_forward(model)
 
-    def plan(self, why_dense: str = "", trusts_custom_code: bool = False) -> Plan:
+    def plan(self, why_dense: str = "", trusts_custom_code: bool = False) -> HeadPlan:
         """`why_dense` is a reason, if the caller has one, not to try the fused head."""
         with undisturbed(self._model, self._labels.device):
             if self._custom and not (why_dense or trusts_custom_code):
@@ -68,7 +68,7 @@ class Probe:
             why_dense = _INLINE_LOSS
             if not _is_encoder_decoder(self._model):
                 try:
-                    return Plan(True, True, True, self._fusion(self._inputs, shifted=True))
+                    return HeadPlan(True, True, True, self._fusion(self._inputs, shifted=True))
                 except NotFusable as reason:
                     why_dense = str(reason)
             plan, has_extra_loss = self._dense_plan()
@@ -78,7 +78,7 @@ class Probe:
                     return replace(plan, fusion=self._fusion(inputs, shifted=False))
             return replace(plan, why_dense=why_dense)
 
-    def _dense_plan(self) -> tuple[Plan, bool]:
+    def _dense_plan(self) -> tuple[HeadPlan, bool]:
         """The alignment under which our cross-entropy equals the model's, and whether it adds a loss."""
         calls: list[tuple[LossCall, Tensor]] = []
 
@@ -130,7 +130,9 @@ class Probe:
             call and call.is_plain_cross_entropy and _close(ours[shifted], float(calls[0][1]), 1e-4)
         )
         keeps_labels = not self._custom and (call is None or self._keeps_labels(call, shifted))
-        return Plan(shifted, replaces, keeps_labels), not _close(ours[shifted], float(loss), _rounding(loss))
+        return HeadPlan(shifted, replaces, keeps_labels), not _close(
+            ours[shifted], float(loss), _rounding(loss)
+        )
 
     def _cross_entropy(self, outputs: Any, call: LossCall | None, shifted: bool) -> float:
         labels = predicted_labels(self._labels, shifted)

@@ -10,7 +10,7 @@ from dloss_hf.files.errors import DlossError
 from dloss_hf.heads.alignment import aligned_logits, require_logits
 from dloss_hf.heads.dense import dense_scores
 from dloss_hf.loss.config import DiagnosticLossConfig
-from dloss_hf.loss.objective import as_divisor, log_masses, term_means, weigh_terms
+from dloss_hf.loss.objective import DiagnosticTerms, as_divisor
 from dloss_hf.loss.scores import find_scored_positions, predicted_labels
 from dloss_hf.loss.target_batch import TargetBatch
 
@@ -26,6 +26,15 @@ def diagnostic_loss(
     num_labels: Tensor | float | None = None,
 ) -> Tensor:
     """The float32 scalar to add to the model's cross-entropy.
+
+    It keeps no state, so it cannot learn which findings the model reads. Its clause term is therefore 0,
+    unless the config has `clause_weighting="flat"`.
+
+    ```python
+    targets = batch.pop("dloss_targets")
+    outputs = model(**batch)
+    loss = outputs.loss + diagnostic_loss(outputs.logits, batch["labels"], targets)
+    ```
 
     Args:
         logits: [B, T, V], of any float type, as the model returned them.
@@ -59,7 +68,4 @@ def diagnostic_loss(
         torch.as_tensor(own if given is None else given).to(device)
         for given, own in [(num_examples, batch["examples"].sum()), (num_labels, scored.is_label.sum())]
     )
-    divisors = map(as_divisor, totals)
-    log_mass = log_masses(scores, scored, batch, config)
-    clause_weights = batch["token_weight"] * (config.clause_weighting == "flat")
-    return weigh_terms(term_means(log_mass, scores, scored, batch, config, *divisors, clause_weights), config)
+    return DiagnosticTerms.compute(config, scores, scored, batch, *map(as_divisor, totals)).total

@@ -27,6 +27,10 @@ class DiagnosticLossConfig:
 
     The training loss is `CE + lambda_pos * pos + lambda_neg * neg + lambda_clause * clause +
     lambda_grounding * grounding`, and each of these terms is logged before its lambda.
+
+    ```python
+    trainer = DiagnosticTrainer(..., diagnostic_config=DiagnosticLossConfig(lambda_clause=2))
+    ```
     """
 
     lambda_pos: float = _setting(0.001, "Weight of the term that makes stated findings likely somewhere.")
@@ -68,11 +72,12 @@ class DiagnosticLossConfig:
         self.validate()
 
     def __setattr__(self, name: str, value: Any) -> None:
-        _check_name(name)
+        if not name.startswith("_"):
+            self._check_name(name)
         super().__setattr__(name, value)
 
     def validate(self) -> None:
-        for setting in fields(self):
+        for setting in fields(DiagnosticLossConfig):  # A subclass checks the fields that it adds.
             name, value = setting.name, getattr(self, setting.name)
             choices = setting.metadata.get("choices")
             if choices and value not in choices:
@@ -129,7 +134,7 @@ class DiagnosticLossConfig:
     @classmethod
     def from_dict(cls, settings: Mapping[str, Any]) -> "DiagnosticLossConfig":
         for name in settings:
-            _check_name(name)
+            cls._check_name(name)
         return cls(**settings)
 
     def save_pretrained(self, folder: str | Path) -> None:
@@ -140,8 +145,8 @@ class DiagnosticLossConfig:
         """Read the settings from a file, a checkpoint folder or a Hub id."""
         return cls.from_dict(read_versioned(fetch_file(source, CONFIG_FILE), _KIND, _VERSION))
 
-
-def _check_name(name: str) -> None:
-    known = DiagnosticLossConfig.__dataclass_fields__
-    if name not in known:
-        raise DlossError(f"{name!r} is no loss setting.{did_you_mean(str(name), known)}")
+    @classmethod
+    def _check_name(cls, name: str) -> None:
+        known = [setting.name for setting in fields(cls)]
+        if name not in known:
+            raise DlossError(f"{name!r} is no loss setting.{did_you_mean(str(name), known)}")

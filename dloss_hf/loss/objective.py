@@ -1,6 +1,7 @@
 """The terms of Diagnostic Loss, from log-probabilities and targets."""
 
 import math
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -15,7 +16,7 @@ TERM_NAMES = ("pos", "neg", "clause", "grounding")
 _LOG_ZERO = -1e9
 
 
-def log_masses(
+def _log_masses(
     scores: Scores, scored: ScoredPositions, targets: TargetBatch, config: DiagnosticLossConfig
 ) -> Tensor:
     """[P]: the log of each target's mass at each of its positions."""
@@ -31,53 +32,58 @@ def log_masses(
     return log_mass.clamp(min=math.log(floor) if floor else None, max=math.log1p(-MASS_EPSILON))
 
 
-def term_means(
-    log_mass: Tensor,
-    scores: Scores,
-    scored: ScoredPositions,
-    targets: TargetBatch,
-    config: DiagnosticLossConfig,
-    examples: Tensor,
-    labels: Tensor,
-    clause_weights: Tensor,
-) -> Tensor:
-    """[4]: each term of `TERM_NAMES` before its lambda. `examples` and `labels` are the step's totals.
+@dataclass(frozen=True)
+class DiagnosticTerms:
+    """A batch's share of each added term, before its lambda, and the `total` to add to cross-entropy."""
 
-    The paper's terms are means over reports. Ours share cross-entropy's divisor, so that their weight
-    against one token of a report depends neither on its length nor on a prompt left in the labels.
-    """
-    term = targets["term"].flatten()
-    groups = Groups(scored.pair_target, len(term))
-    weight = targets["weight"].flatten() * (groups.counts > 0)
+    values: Tensor  # [4], in the order of `TERM_NAMES`
+    total: Tensor
 
-    def pooled_sum(kind: Term, pooling: str) -> Tensor:
-        return torch.where(term == kind, weight * POOLINGS[pooling](log_mass, groups, config.tau), 0.0).sum()
+    @classmethod
+    def compute(
+        cls,
+        config: DiagnosticLossConfig,
+        scores: Scores,
+        scored: ScoredPositions,
+        targets: TargetBatch,
+        examples: Tensor,
+        labels: Tensor,
+        clause_weights: Tensor | None = None,
+    ) -> "DiagnosticTerms":
+        """`examples` and `labels` are the whole step's counts of reports with a target, and of labels.
 
-    clause_weight = clause_weights[scored.rows, scored.columns]
-    return torch.stack(
-        [
-            -pooled_sum(Term.SUPPORTED, config.pos_pooling) / examples,
-            pooled_sum(Term.UNSUPPORTED, config.neg_pooling) / examples,
-            -torch.where(scored.is_label, clause_weight * scores.label_logp, 0.0).sum() / labels,
-            -pooled_sum(Term.GROUNDING, "mean") / labels,
-        ]
-    )
+        The paper's terms are means over reports. Ours share cross-entropy's divisor, so that their weight
+        against one token of a report depends neither on its length nor on a prompt left in the labels.
+        Without `clause_weights` [B, T], clauses count only where the config asks for flat ones.
+        """
+        if clause_weights is None:
+            clause_weights = targets["token_weight"] * (config.clause_weighting == "flat")
+        term, log_mass = targets["term"].flatten(), _log_masses(scores, scored, targets, config)
+        groups = Groups(scored.pair_target, len(term))
+        weight = targets["weight"].flatten() * (groups.counts > 0)
+
+        def pooled_sum(kind: Term, pooling: str) -> Tensor:
+            pooled = POOLINGS[pooling](log_mass, groups, config.tau)
+            return torch.where(term == kind, weight * pooled, 0.0).sum()
+
+        values = torch.stack(
+            [
+                -pooled_sum(Term.SUPPORTED, config.pos_pooling) / examples,
+                pooled_sum(Term.UNSUPPORTED, config.neg_pooling) / examples,
+                cross_entropy_sum(scores, scored, clause_weights) / labels,
+                -pooled_sum(Term.GROUNDING, "mean") / labels,
+            ]
+        )
+        weighted = [getattr(config, f"lambda_{name}") * v for name, v in zip(TERM_NAMES, values, strict=True)]
+        return cls(values, sum(weighted[1:], weighted[0]))
+
+    def logged(self) -> dict[str, Tensor]:
+        return {f"dloss_{name}": value for name, value in zip(TERM_NAMES, self.values, strict=True)}
 
 
 def as_divisor(total: Tensor) -> Tensor:
     """One for a total of zero, whose sums are zero too."""
     return torch.where(total > 0, total, 1.0)
-
-
-def weigh_terms(terms: Tensor, config: DiagnosticLossConfig) -> Tensor:
-    """The scalar that `terms` [4] add to cross-entropy."""
-    pos, neg, clause, grounding = terms.unbind()
-    return (
-        config.lambda_pos * pos
-        + config.lambda_neg * neg
-        + config.lambda_clause * clause
-        + config.lambda_grounding * grounding
-    )
 
 
 def cross_entropy_sum(

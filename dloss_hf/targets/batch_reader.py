@@ -26,7 +26,7 @@ _WORDS_OF_ONE_STUDY = 30
 
 
 @dataclass(frozen=True)
-class Report:
+class BatchReport:
     """One unit of the loss. `answer` is None for an example that has none, as after truncation."""
 
     row: int
@@ -47,7 +47,7 @@ class BatchReader:
             processing, TokenText(require_tokenizer(processing)), config.response_template
         )
 
-    def read(self, batch: Mapping[str, Any], labels: np.ndarray, rows: Sequence[Any]) -> list[Report]:
+    def read(self, batch: Mapping[str, Any], labels: np.ndarray, rows: Sequence[Any]) -> list[BatchReport]:
         """`labels` is [B, T], and `rows` are the data set's rows that `batch` was made of."""
         labelled = labels != IGNORE_INDEX
         inputs = _same_shape(batch.get("input_ids"), labels)
@@ -82,7 +82,7 @@ class BatchReader:
                 targets = report_targets(text, columns, self._vocabulary, self._rules, answer.is_cut)
                 keys = _study_keys(digest, text if targets.is_abnormal else "", columns.organ)
                 reports.append(
-                    Report(
+                    BatchReport(
                         row,
                         answer,
                         targets,
@@ -93,7 +93,7 @@ class BatchReader:
                     )
                 )
             if not answers:
-                reports.append(Report(row, None, ReportTargets()))
+                reports.append(BatchReport(row, None, ReportTargets()))
         return reports
 
     def _columns(

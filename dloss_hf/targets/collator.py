@@ -11,7 +11,7 @@ from dloss_hf.concepts.vocabulary import ConceptVocabulary
 from dloss_hf.files.errors import DlossError
 from dloss_hf.loss.config import DiagnosticLossConfig
 from dloss_hf.loss.target_batch import IGNORE_INDEX, TARGETS_KEY, Term
-from dloss_hf.targets.batch_reader import BatchReader, Report
+from dloss_hf.targets.batch_reader import BatchReader, BatchReport
 from dloss_hf.targets.row_columns import without_loss_columns
 from dloss_hf.targets.target_encoder import TargetEncoder
 from dloss_hf.targets.token_map import ConceptTokenizerMap
@@ -31,6 +31,10 @@ class DiagnosticDataCollator:
         processing_class: the tokenizer or processor that made the labels.
         concepts: a bundled vocabulary's name, a path, a Hub id or a `ConceptVocabulary`.
         config: the loss settings, which also decide how targets are built.
+
+    ```python
+    loader = DataLoader(rows, 8, collate_fn=DiagnosticDataCollator(collate, processor, "chest-xray"))
+    ```
     """
 
     def __init__(
@@ -74,7 +78,7 @@ class DiagnosticDataCollator:
             self._check_readable(reports)
         return batch
 
-    def _check_readable(self, reports: Sequence[Report]) -> None:
+    def _check_readable(self, reports: Sequence[BatchReport]) -> None:
         """Refuses data that the tagger would misread, judging by the first batch or a trainer's sample."""
         if self.config.needs_targets:
             refuse_prompts_in_labels(sum(r.has_prompt for r in reports), sum(bool(r.answer) for r in reports))
@@ -85,7 +89,7 @@ class DiagnosticDataCollator:
 
     def _collate(
         self, rows: Sequence[Any], needs_labels: bool
-    ) -> tuple[MutableMapping[str, Any], list[Report]]:
+    ) -> tuple[MutableMapping[str, Any], list[BatchReport]]:
         is_columnar = isinstance(rows, Mapping)
         batch = self.collator(
             rows if is_columnar else [without_loss_columns(row, self._shown) for row in rows]

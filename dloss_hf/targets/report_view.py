@@ -81,6 +81,10 @@ def show_targets(
         concepts: a bundled vocabulary's name, a path, a Hub id or a `ConceptVocabulary`.
         config: the loss settings, which decide the targets.
         organ: the one organ that the text describes, as in a row's `organ` column.
+
+    ```python
+    show_targets("Small left effusion. No pneumothorax.", "chest-xray")
+    ```
     """
     vocabulary, config = as_vocabulary(concepts), config or DiagnosticLossConfig()
     organ = None if organ is None else vocabulary.find_organ(organ)

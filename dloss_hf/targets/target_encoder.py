@@ -12,7 +12,7 @@ from dloss_hf.concepts.mention import NORMAL
 from dloss_hf.loss.config import DiagnosticLossConfig
 from dloss_hf.loss.target_batch import STATED, UNKNOWN, UNSTATED, TargetBatch, Term
 from dloss_hf.targets.answers import Answer
-from dloss_hf.targets.batch_reader import Report
+from dloss_hf.targets.batch_reader import BatchReport
 from dloss_hf.targets.distinctive import Concept
 from dloss_hf.targets.row_columns import WeightedConcepts
 from dloss_hf.targets.token_map import ConceptTokenizerMap
@@ -41,14 +41,14 @@ class TargetEncoder:
         for index, ids in enumerate(sets):
             self._ids[index, : len(ids)] = np.searchsorted(self.table, ids)
 
-    def encode(self, reports: Sequence[Report], labels: np.ndarray) -> TargetBatch:
+    def encode(self, reports: Sequence[BatchReport], labels: np.ndarray) -> TargetBatch:
         """`labels` is [B, T]."""
         height, length = labels.shape
         token_weight = np.zeros(labels.shape, dtype=np.float32)
         label_weight = np.ones(labels.shape, dtype=np.float32)
         examples, counted, unanswered = np.zeros((3, height), dtype=np.int64)
         by_row: list[list[_Targets]] = [[] for _ in range(height)]
-        measured: list[list[Report]] = [[] for _ in range(height)]
+        measured: list[list[BatchReport]] = [[] for _ in range(height)]
         for report in reports:
             row, answer = report.row, report.answer
             counted[row] += 1
@@ -88,7 +88,7 @@ class TargetEncoder:
         }
         return cast(TargetBatch, {name: torch.from_numpy(array) for name, array in arrays.items()})
 
-    def _measurements(self, by_row: list[list[Report]]) -> dict[str, np.ndarray]:
+    def _measurements(self, by_row: list[list[BatchReport]]) -> dict[str, np.ndarray]:
         """The [B, A, ...] entries of a `TargetBatch`, from each row's reports with a grounding position."""
         shape = len(by_row), max(1, *map(len, by_row)), len(self._ids)
         column, keys = np.zeros(shape[:2], dtype=np.int64), np.zeros((*shape[:2], 2), dtype=np.int64)
@@ -108,7 +108,7 @@ class TargetEncoder:
         clauses = {"clause": clause, "clause_weight": weight}
         return {"grounding_column": column, "stated": stated, "study_keys": keys, **clauses}
 
-    def ids_on_both_sides(self, report: Report) -> int:
+    def ids_on_both_sides(self, report: BatchReport) -> int:
         supported, unsupported = map(self._ids_of, (report.targets.supported, report.targets.unsupported))
         return int((np.intersect1d(supported, unsupported) >= 0).sum())
 
@@ -118,7 +118,7 @@ class TargetEncoder:
     def _numbers(self, concepts: Iterable[Concept]) -> list[int]:
         return [self._index[concept] for concept in concepts]
 
-    def _targets(self, report: Report, answer: Answer, labels: np.ndarray) -> list[_Targets]:
+    def _targets(self, report: BatchReport, answer: Answer, labels: np.ndarray) -> list[_Targets]:
         wanted, columns = report.targets, answer.positions
         supported, unsupported = self._ids_of(wanted.supported), self._ids_of(wanted.unsupported)
         unsupported[np.isin(unsupported, supported)] = -1
@@ -154,7 +154,7 @@ class TargetEncoder:
         return groups
 
 
-def _weigh_clauses(weights: np.ndarray, report: Report, answer: Answer) -> None:
+def _weigh_clauses(weights: np.ndarray, report: BatchReport, answer: Answer) -> None:
     """Writes the report's clauses into its row's `weights` [T]."""
     for concept, span in report.targets.clauses.items():
         # A sentence with several findings counts once: added up, its start would drown the rest.

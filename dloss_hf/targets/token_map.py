@@ -17,6 +17,10 @@ class ConceptTokenizerMap:
     With `token_sets="distinctive"`, a phrase gives the one piece that tells it from the other concepts,
     with and without a leading space or a capital, and never a function word. With `"all"`, as in the
     paper, it gives every piece, with and without a leading space.
+
+    ```python
+    ConceptTokenizerMap(tokenizer, "chest-xray").pieces("pleura", "pneumothorax")
+    ```
     """
 
     def __init__(

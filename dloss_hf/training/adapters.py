@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from dloss_hf.files.atomic import atomic_path, atomic_text
+from dloss_hf.files.errors import DlossError
 
 ADAPTER_FILE = "adapter_model.safetensors"
 ADAPTER_CONFIG_FILE = "adapter_config.json"
@@ -39,6 +40,15 @@ def unfrozen_by_hand(model: nn.Module) -> dict[str, nn.Parameter]:
     trained = _EVER_UNFROZEN.setdefault(model, set())
     trained.update(name for name, weight in own.items() if weight.requires_grad)
     return {name: weight for name, weight in own.items() if name in trained}
+
+
+def check_saveable(model: nn.Module, uses_fsdp: bool) -> None:
+    unfrozen = unfrozen_by_hand(model)  # Always asked, since it also remembers them.
+    if unfrozen and uses_fsdp:
+        raise DlossError(
+            f"{next(iter(unfrozen))} is trainable but belongs to no adapter, and FSDP's checkpoints "
+            "would omit it. Name its module in LoraConfig(modules_to_save=[...])."
+        )
 
 
 def add_to_adapter(folder: Path, model: nn.Module, state_dict: Mapping[str, Tensor] | None) -> None:

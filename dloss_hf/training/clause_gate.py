@@ -1,5 +1,6 @@
 """Decides, while a model trains, which findings the clause term pushes and how far."""
 
+import json
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from dloss_hf.files.versioned import read_versioned, write_versioned
 from dloss_hf.loss.clause_weights import evidence_weights
 from dloss_hf.loss.readability import LEAST_REPORTS, judge
 from dloss_hf.loss.target_batch import UNKNOWN, TargetBatch
+from dloss_hf.training.checkpoints import STATE_FILE
 from dloss_hf.training.held_out import HeldOutTable, StudyScores
 
 READING_FILE, SCORES_FILE = "dloss_reading.json", "dloss_scores.safetensors"
@@ -30,9 +32,9 @@ class ClauseGate:
     Every process holds the same state, and all must call `end_step` together.
     """
 
-    def __init__(self, vocabulary: ConceptVocabulary, accelerator: Any) -> None:
+    def __init__(self, vocabulary: ConceptVocabulary, device: torch.device) -> None:
         self.vocabulary = vocabulary
-        self._accelerator = accelerator
+        self._device = device
         concepts = [(organ, name) for organ, names in vocabulary.organs.items() for name in names]
         uses = Counter(name for _, name in concepts)
         self._names = [name if uses[name] == 1 else f"{organ}/{name}" for organ, name in concepts]
@@ -44,11 +46,10 @@ class ClauseGate:
         self._judged_rows = 0
         self._set_push([0.0] * len(self._names))
         # [2, C]: the sum of each concept's masses, and their number.
-        self._usual = torch.zeros(2, len(self._names), device=accelerator.device)
-        self.begin()
+        self._usual = torch.zeros(2, len(self._names), device=device)
+        self.forget_step()
 
-    def begin(self) -> None:
-        """Forgets a step that was interrupted."""
+    def forget_step(self) -> None:
         self._step_usual = torch.zeros_like(self._usual)
         self._step_scores: list[StudyScores] = []
 
@@ -70,12 +71,12 @@ class ClauseGate:
             return "the run went on from after its first epoch, when the model had been trained on every row"
         if self.reading is None:
             return (
-                f"the run was too short to tell what the model reads. It scored {self.table.count:,} different "
-                f"images before training on them, and no finding was stated in {LEAST_REPORTS} of those"
+                f"the run was too short to tell what the model reads. It scored {self.table.count:,} "
+                f"different images before training on them, and no finding was stated in {LEAST_REPORTS}"
             )
         return (
-            "in its first epoch the model did not learn to read the image well enough to tell one finding from "
-            f"the others (dloss_reading {self.reading:.2f}). More rows may help, or training the projector"
+            "in its first epoch the model did not learn to read the image well enough to tell one finding "
+            f"from the others (dloss_reading {self.reading:.2f}). More rows, or a trained projector, may help"
         )
 
     def clause_weights(self, log_mass: Tensor, targets: TargetBatch) -> Tensor:
@@ -94,9 +95,9 @@ class ClauseGate:
             columns = (log_mass, without_image, targets["stated"].to(torch.int8), targets["study_keys"])
             self._step_scores.append(StudyScores(*(column[kept].cpu().numpy() for column in columns)))
 
-    def end_step(self, epoch: float, is_last: bool) -> None:
+    def end_step(self, accelerator: Any, epoch: float, is_last: bool) -> None:
         """`epoch` is how many have been trained, this step included."""
-        step = self._accelerator.reduce(self._step_usual, "sum")
+        step = accelerator.reduce(self._step_usual, "sum")
         self._usual = self._usual * torch.exp(-step[1] / USUAL_REPORTS) + step
         if self.is_measuring:
             for scores in gather_object(self._step_scores):
@@ -112,10 +113,10 @@ class ClauseGate:
                 )
                 self._set_push(verdict.push.tolist())
                 self.reading = self.reading if verdict.reading is None else verdict.reading
-        self.begin()
+        self.forget_step()
 
     def _set_push(self, push: list[float]) -> None:
-        self.push, self._push = push, torch.tensor(push, device=self._accelerator.device)
+        self.push, self._push = push, torch.tensor(push, device=self._device)
 
     def save(self, folder: Path) -> None:
         state = {"vocabulary": self.vocabulary.fingerprint(), "value": self.reading, "push": self.push}
@@ -124,9 +125,8 @@ class ClauseGate:
         if self.table.count:
             self.table.save(folder / SCORES_FILE)
 
-    def resume(self, folder: Path, epoch: float) -> None:
-        """`epoch` is the checkpoint's. From 1 on, the model has been fitted to every row."""
-        self.is_measuring = epoch < 1
+    def resume(self, folder: Path) -> None:
+        self.is_measuring = (json.loads((folder / STATE_FILE).read_bytes()).get("epoch") or 0) < 1
         if not (folder / READING_FILE).is_file():
             return
         state = read_versioned(folder / READING_FILE, _KIND, _VERSION)

@@ -8,14 +8,17 @@ from typing import Any
 import yaml
 
 from dloss_hf._version import __version__
-from dloss_hf.concepts.vocabulary import ConceptVocabulary
-from dloss_hf.loss.config import DiagnosticLossConfig
+from dloss_hf.files.atomic import atomic_text
+from dloss_hf.heads.output_layer import pretrained_models
+from dloss_hf.training.adapters import adapter_names
+from dloss_hf.training.setups import Setup
 
+CARD_FILE = "README.md"
 _TAGS = ("dloss-hf", "diagnostic-loss", "radiology", "report-generation")
 _TIMINGS = ("runtime", "per_second", "preparation_time", "flos", "grad_norm", "learning_rate")
 _CITATION = """```bibtex
 @misc{kolton2026diagnostic,
-  title = {Diagnostic Loss: Asymmetric Supervision for Radiology Report Generation},
+  title = {Diagnostic Loss: Asymmetric Supervision for Radiology BatchReport Generation},
   author = {Kolton and others},
   year = {2026},
   eprint = {2610.30980},
@@ -24,17 +27,32 @@ _CITATION = """```bibtex
 ```"""
 
 
-def model_card(
-    name: str,
-    base_model: str,
-    config: DiagnosticLossConfig,
-    vocabulary: ConceptVocabulary,
+def write_model_card(
+    setup: Setup,
     log_history: Sequence[Mapping[str, Any]],
-    metadata: Mapping[str, Any],
-) -> str:
+    language: str | None = None,
+    license: str | None = None,
+    tags: str | list[str] | None = None,
+    model_name: str | None = None,
+    finetuned_from: str | None = None,
+    **unused: Any,
+) -> None:
+    """From `language` on, the arguments are those of `Trainer.create_model_card`."""
+    model, folder, config, vocabulary = (
+        setup.bare_model,
+        Path(setup.args.output_dir),
+        setup.config,
+        setup.concepts,
+    )
+    name = model_name or (setup.args.hub_model_id or folder.absolute().name).split("/")[-1]
+    bases = (inner.name_or_path for inner in pretrained_models(model) if inner.name_or_path)
+    base_model = finetuned_from or str(next(bases, ""))
     is_hub_id = bool(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", base_model)) and not Path(base_model).exists()
-    header = {key: value for key, value in metadata.items() if value}
-    header["tags"] = list(dict.fromkeys([*_TAGS, *header.get("tags", ())]))
+    library = "peft" if adapter_names(model) else "transformers"
+    header: dict[str, Any] = {"library_name": library, "language": language, "license": license}
+    header = {key: value for key, value in header.items() if value}
+    own_tags = [tags] if isinstance(tags, str) else tags or []
+    header["tags"] = list(dict.fromkeys([*_TAGS, *own_tags, *(getattr(model, "model_tags", None) or [])]))
     if is_hub_id:
         header["base_model"] = base_model
         base = _code(base_model)
@@ -58,7 +76,8 @@ def model_card(
         "## Citation",
         _CITATION,
     ]
-    return "\n\n".join(sections) + "\n"
+    with atomic_text(folder / CARD_FILE) as stream:
+        stream.write("\n\n".join(sections) + "\n")
 
 
 def _last_metrics(log_history: Sequence[Mapping[str, Any]]) -> dict[str, str]:

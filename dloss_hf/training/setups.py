@@ -1,13 +1,61 @@
-"""Setups that are refused before the first step, and those that need the dense head."""
+"""What the trainer's helpers know of its settings, and which setups are refused before the first step."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import transformers
 from packaging.version import Version
 
+from dloss_hf.concepts.vocabulary import ConceptVocabulary
 from dloss_hf.files.errors import DlossError
+from dloss_hf.loss.config import DiagnosticLossConfig
 
 OLDEST_TRANSFORMERS = "4.56"
+
+
+@dataclass(frozen=True)
+class Setup:
+    """A trainer's settings at one moment. Users may change any of them between two calls."""
+
+    model: Any
+    args: Any
+    accelerator: Any
+    config: DiagnosticLossConfig
+    concepts: ConceptVocabulary
+    is_training: bool  # inside `train`, its evaluations included
+    label_smoothing: float
+    why_dense: str  # empty if no setting rules out the fused head
+
+    @classmethod
+    def of(cls, trainer: Any) -> "Setup":
+        smoothing = trainer.label_smoother.epsilon if trainer.label_smoother else 0.0
+        ours = trainer.diagnostic_config, trainer.concepts, trainer.is_in_train
+        return cls(trainer.model, trainer.args, trainer.accelerator, *ours, smoothing, _why_dense(trainer))
+
+    @property
+    def bare_model(self) -> Any:
+        return self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
+
+    def say(self, *lines: str) -> None:
+        if lines and self.args.process_index == 0:
+            print("\n".join(f"[DLoss] {line}" for line in lines), flush=True)
+
+
+def _why_dense(trainer: Any) -> str:
+    if trainer.diagnostic_config.head == "dense":
+        return "head='dense' is set"
+    if trainer.label_smoother is not None:
+        return "label smoothing needs every logit"
+    if trainer.is_deepspeed_enabled and trainer.accelerator.state.deepspeed_plugin.zero_stage == 3:
+        return "ZeRO-3 shards the output layer"
+    if trainer.is_fsdp_enabled and getattr(trainer.accelerator.state.fsdp_plugin, "fsdp_version", 1) == 1:
+        return "FSDP1 shards the output layer (FSDP2 is supported)"
+    return ""
+
+
+def is_users_own(method: Any) -> bool:
+    """Whether a trainer's method was written outside Transformers and TRL."""
+    return method.__module__.partition(".")[0] not in ("transformers", "trl")
 
 
 def check_transformers() -> None:
@@ -33,15 +81,3 @@ def check_parallelism(trainer: Any) -> None:
                 f"{kind.capitalize()} parallelism spreads one row over processes, and Diagnostic Loss "
                 f"needs it whole. Set {setting}=1, and use FSDP2 or DeepSpeed ZeRO to save memory."
             )
-
-
-def why_setup_is_dense(trainer: Any) -> str:
-    """Empty if nothing in the trainer's settings rules out the fused head."""
-    state = trainer.accelerator.state
-    if trainer.label_smoother is not None:
-        return "label smoothing needs every logit"
-    if trainer.is_deepspeed_enabled and state.deepspeed_plugin.zero_stage == 3:
-        return "ZeRO-3 shards the output layer"
-    if trainer.is_fsdp_enabled and getattr(state.fsdp_plugin, "fsdp_version", 1) == 1:
-        return "FSDP1 shards the output layer (FSDP2 is supported)"
-    return ""

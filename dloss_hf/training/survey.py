@@ -3,7 +3,7 @@
 import random
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
 from statistics import median_low
@@ -17,7 +17,7 @@ from dloss_hf.loss.config import DiagnosticLossConfig
 from dloss_hf.loss.objective import TERM_NAMES
 from dloss_hf.loss.target_batch import TARGETS_KEY
 from dloss_hf.targets.answers import Answer
-from dloss_hf.targets.batch_reader import Report
+from dloss_hf.targets.batch_reader import BatchReport
 from dloss_hf.targets.collator import DiagnosticDataCollator
 from dloss_hf.targets.token_text import TokenText, require_tokenizer
 
@@ -40,21 +40,16 @@ def sample_rows(dataset: Any) -> Iterator[Any] | None:
 
 
 class Survey:
-    def __init__(
-        self,
-        collator: DiagnosticDataCollator,
-        rows: Iterator[Any],
-        batch_size: int,
-        prune: Callable[[Any], Any],
-    ) -> None:
-        """`prune` removes the columns that the Trainer would."""
+    """The targets of a sample of rows: at least 32, and more until one has a target."""
+
+    def __init__(self, collator: DiagnosticDataCollator, rows: Iterator[Any], batch_size: int) -> None:
         self._collator = collator
-        self._reports: list[Report] = []
+        self._reports: list[BatchReport] = []
         self._with_target = 0
         self._label_ids: list[list[int]] = []
         with _random_state_kept():
             while not (len(self._reports) >= _USUAL_SAMPLE and self._is_enough()):
-                if not (chosen := [prune(row) for row in islice(rows, batch_size)]):
+                if not (chosen := list(islice(rows, batch_size))):
                     break
                 batch, reports = collator._collate(chosen, needs_labels=True)
                 self._reports += reports
@@ -95,8 +90,8 @@ class Survey:
         if cut := sum(answer.is_cut for answer in answers):
             _warn(
                 f"{cut} of {len(answers)} sampled reports have no end token, so they count as cut: they "
-                "support what their whole sentences state, and rule nothing out. Raise the maximum length, or "
-                "end each report with the end token."
+                "support what their whole sentences state, and rule nothing out. Raise the maximum length, "
+                "or end each report with the end token."
             )
         if not self._with_target:
             raise DlossError(
@@ -108,7 +103,7 @@ class Survey:
     def lines(self) -> list[str]:
         if not self._answers:
             return []
-        vocabulary, shared = self._collator.token_map.vocabulary, self._collator.token_map.shared_ids
+        vocabulary = self._collator.token_map.vocabulary
         stated = Counter(
             name for report in self._reports for name in {n for _, n in report.targets.supported}
         )
@@ -117,8 +112,11 @@ class Survey:
         return [
             f"{self._with_target} of {len(self._reports)} sampled rows have a target in {vocabulary.name!r}.",
             f"Commonest concepts: {', '.join(f'{name} ({count})' for name, count in commonest) or 'none'}.",
-            f"Shared ids: {len(shared)} belong to several concepts. In {clashes} rows one was on both sides, "
-            "and left the unsupported one.",
+            *[
+                f"In {clashes} rows a stated finding shares a token with an unstated one. That token is not "
+                "penalised there."
+            ]
+            * bool(clashes),
             _span_line(self._answers),
             *describe_terms(self._collator.config, self._answers),
         ]
@@ -152,7 +150,7 @@ def describe_terms(config: DiagnosticLossConfig, answers: Sequence[Answer] | Non
 def _span_line(answers: Sequence[Answer]) -> str:
     start = median_low(int(answer.positions[0]) for answer in answers)
     length = median_low(len(answer.positions) for answer in answers)
-    line = f"The scored span begins at token {start} of a typical row, and is {length} tokens long."
+    line = f"In a typical row the report begins at token {start}, and is {length} tokens long."
     if any(answer.begins_example for answer in answers):
         line += " No prompt was seen before it: if one is left in the labels, set response_template."
     return line

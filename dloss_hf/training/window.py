@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dloss_hf.files.errors import DlossError
 from dloss_hf.loss.objective import as_divisor
-from dloss_hf.loss.target_batch import IGNORE_INDEX, TARGETS_KEY
+from dloss_hf.loss.target_batch import IGNORE_INDEX, TARGETS_KEY, TargetBatch
 
 WINDOW_KEY = "window"
 
@@ -32,12 +33,16 @@ class Window:
         return as_divisor(self.examples)
 
     @property
+    def parts(self) -> int:
+        return self.micro_batches * self.processes
+
+    @property
     def backward_scale(self) -> int:
         """Undoes the mean that DDP takes over processes, and the Trainer's own over micro-batches."""
         return self.processes * (self.micro_batches if self.trainer_divides else 1)
 
 
-def count_batches(batches: Sequence[Mapping[str, Any]], device: torch.device) -> Tensor:
+def _count(batches: Sequence[Mapping[str, Any]], device: torch.device) -> Tensor:
     """[4]: a `Window`'s labels, examples and measured reports, on this process."""
     counts = torch.zeros(4, device=device)
     for batch in batches:
@@ -54,10 +59,27 @@ def attach_window(
     batches: Sequence[Any], accelerator: Any, pools_labels: bool, trainer_divides: bool
 ) -> None:
     """Every process must call this together. `pools_labels` is `average_tokens_across_devices`."""
-    own = count_batches(batches, accelerator.device)
+    if any(TARGETS_KEY not in batch for batch in batches):
+        raise missing_targets()
+    own = _count(batches, accelerator.device)
     processes = accelerator.num_processes
     summed = accelerator.reduce(own, "sum") if processes > 1 else own
     labels = summed[:2] if pools_labels else own[:2] * processes
     window = Window(labels, summed[2], summed[3], len(batches), processes, trainer_divides)
     for batch in batches:
         batch[TARGETS_KEY] = {**batch[TARGETS_KEY], WINDOW_KEY: window}
+
+
+def lone_window(labels: Tensor, targets: TargetBatch, num_items: Any) -> Window:
+    """For a direct call of `compute_loss`, outside a training or evaluation loop."""
+    counts = _count([{"labels": labels, TARGETS_KEY: targets}], labels.device)
+    if num_items is not None:
+        counts[:2] = torch.as_tensor(num_items).to(counts).reshape(())
+    return Window(counts[:2], counts[2], counts[3])
+
+
+def missing_targets() -> DlossError:
+    return DlossError(
+        f"A batch has no 'labels' or no {TARGETS_KEY!r}. The collator must return labels, and a data loader "
+        "of your own must use trainer.data_collator, which adds the targets."
+    )

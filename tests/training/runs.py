@@ -89,7 +89,7 @@ def assert_same_weights(actual, expected, gradient_tolerance=1e-5):
 
 
 def is_fused(trainer):
-    return trainer._head.plan.fusion is not None
+    return trainer._dloss.step.head.plan.fusion is not None
 
 
 def logged_key(term):

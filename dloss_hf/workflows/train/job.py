@@ -21,7 +21,7 @@ from dloss_hf.imaging.store import FeatureStore, is_store
 from dloss_hf.models.generation import Decoding, PromptCollator, generate_reports
 from dloss_hf.models.report.build import SMALL_DECODER
 from dloss_hf.training.checkpoints import STATE_FILE
-from dloss_hf.training.hub_part import ensure_run_repository
+from dloss_hf.training.hub import ensure_run_repository
 from dloss_hf.workflows import feature_runs, image_runs
 from dloss_hf.workflows.replacing import move_in, remove
 from dloss_hf.workflows.saved_run import SavedRun

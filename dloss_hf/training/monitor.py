@@ -1,0 +1,139 @@
+"""What a run has seen: the logged keys, the faults that show only in them, and what the model reads."""
+
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.trainer_utils import default_compute_objective
+
+from dloss_hf.files.errors import DlossError
+from dloss_hf.heads.alignment import require_finite
+from dloss_hf.training.clause_gate import ClauseGate
+from dloss_hf.training.setups import Setup
+from dloss_hf.training.survey import NO_ANSWER_FIX
+from dloss_hf.training.window import Window
+
+_COUNTS = ("examples", "reports", "unanswered")
+_REPORTS_BEFORE_GIVING_UP = 512
+
+
+class Monitor:
+    """Sums stay on the device until they are logged. Every process must make the same calls."""
+
+    def __init__(self) -> None:
+        self.gate: ClauseGate | None = None
+        self._sums: dict[str, Tensor] = {}
+        self._totals: dict[str, int] = {}  # logged as sums over the whole run, not as means
+        self._due: dict[str, float] = {}
+        self._record_evaluated: Callable[[dict[str, Tensor]], None] | None = None
+        self._has_targets = self._has_warned = False
+        self._reports_seen = 0.0
+
+    def begin(self, setup: Setup, checkpoint: Path | None, has_targets: bool, is_new_model: bool) -> None:
+        self._sums, self._due, self._reports_seen = {}, {}, 0.0
+        self._has_targets, self._has_warned = has_targets, False
+        if not setup.config.lambda_grounding:
+            self.gate = None
+        elif self.gate and self.gate.vocabulary == setup.concepts and not (checkpoint or is_new_model):
+            self.gate.forget_step()  # The rest stays: this model has been fitted to the rows in the table.
+        else:
+            self.gate = ClauseGate(setup.concepts, setup.args.device)
+            if checkpoint:
+                self.gate.resume(checkpoint)
+
+    def record(
+        self,
+        shares: Mapping[str, Tensor],
+        totals: Mapping[str, Tensor],
+        targets: Mapping[str, Any],
+        window: Window,
+        is_trained: bool,
+    ) -> None:
+        """`shares` add up, over a step's micro-batches and processes, to the step's values."""
+        counts = {name: targets[name].sum() for name in _COUNTS}
+        self._totals = dict.fromkeys(totals, 0) | self._totals
+        if self._record_evaluated:
+            means = {name: share.detach() * window.processes for name, share in shares.items()}
+            self._record_evaluated(means | {name: n / len(targets["reports"]) for name, n in counts.items()})
+        elif is_trained:
+            steps = window.examples.new_full((), 1 / window.parts)
+            for name, value in {**shares, **counts, **totals, "steps": steps}.items():
+                self._sums[name] = self._sums.get(name, 0.0) + value.detach().float()
+
+    def end_step(self, setup: Setup, state: Any, control: Any) -> None:
+        """`state` and `control` are the Trainer's, after an optimiser step."""
+        if self.gate:
+            self.gate.end_step(setup.accelerator, state.epoch, control.should_training_stop)
+            if setup.config.clause_waits:
+                setup.say(*self.gate.news(state.global_step))
+        if not (self._sums and (control.should_log or control.should_save or control.should_training_stop)):
+            return
+        summed = setup.accelerator.reduce(torch.stack(list(self._sums.values())), "sum")
+        require_finite(summed)
+        sums = dict(zip(self._sums, summed.tolist(), strict=True))
+        self._check_targets(setup, sums, control.should_training_stop)
+        if control.should_log:
+            self._reports_seen += sums["reports"]
+            self._sums, self._due = {}, self._logged(sums)
+            if self.gate and self.gate.reading is not None:
+                self._due["dloss_reading"] = self.gate.reading
+
+    def take_logs(self) -> dict[str, float]:
+        """Our keys for the training log's next line."""
+        due, self._due = self._due, {}
+        return due
+
+    def end(self, setup: Setup) -> None:
+        if self.gate and setup.config.clause_waits and (cause := self.gate.why_never_started()):
+            warnings.warn(f"The clause term never started, so no finding was pushed: {cause}.", stacklevel=3)
+
+    @contextmanager
+    def evaluating(self, gather: Callable[[Tensor], Tensor], batch_size: int) -> Iterator[dict[str, float]]:
+        """Yields our metrics, which are filled in when the block ends."""
+        metrics: dict[str, float] = {}
+        names: list[str] = []
+        rows: list[Tensor] = []
+
+        def record(values: dict[str, Tensor]) -> None:
+            names[:] = values
+            # Gathered as Trainer gathers eval_loss, so that the parts add up to it.
+            rows.append(gather(torch.stack(list(values.values())).repeat(batch_size, 1)))
+
+        self._record_evaluated = record
+        try:
+            yield metrics
+        finally:
+            self._record_evaluated = None
+        if rows:
+            means = dict(zip(names, torch.cat(rows).mean(dim=0).tolist(), strict=True))
+            metrics.update(self._logged({**means, "steps": 1.0}))
+
+    def _logged(self, sums: dict[str, float]) -> dict[str, float]:
+        self._totals = {name: total + round(sums.pop(name, 0)) for name, total in self._totals.items()}
+        steps, examples, reports, _ = (sums.pop(name) for name in ("steps", *_COUNTS))
+        means = {name: total / steps or 0.0 for name, total in sums.items()}  # An idle term sums to -0.
+        return {**means, "dloss_coverage": examples / reports, **self._totals}
+
+    def _check_targets(self, setup: Setup, sums: Mapping[str, float], is_last_step: bool) -> None:
+        if sums["unanswered"] and not self._has_warned:
+            self._has_warned = True
+            count = f"{sums['unanswered']:.0f} of the last {sums['reports']:.0f} rows"
+            warnings.warn(f"{count} hold no answer to learn from. {NO_ANSWER_FIX}", stacklevel=2)
+        self._has_targets |= bool(sums["examples"]) or not setup.config.needs_targets
+        seen = self._reports_seen + sums["reports"]
+        if not self._has_targets and (seen >= _REPORTS_BEFORE_GIVING_UP or is_last_step):
+            raise DlossError(
+                f"None of the first {seen:.0f} rows has a target, so this is plain cross-entropy. Check that "
+                f"{setup.concepts.name!r} fits these reports, and that processing_class made the labels."
+            )
+
+
+def stock_objective(metrics: Mapping[str, float]) -> float:
+    """What a hyperparameter search minimises. Trainer's default would add our logged terms to it."""
+    return default_compute_objective(
+        {k: v for k, v in metrics.items() if "_dloss_" not in k and not k.endswith("_ce_loss")}
+    )
