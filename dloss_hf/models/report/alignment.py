@@ -4,7 +4,6 @@ A random projector needs more reports than a small study has before a pretrained
 """
 
 import math
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,6 +16,8 @@ from dloss_hf.concepts.vocabulary import ConceptVocabulary
 from dloss_hf.data.examples import ExampleLike
 from dloss_hf.files.errors import DlossError
 from dloss_hf.imaging.store import FeatureStore
+from dloss_hf.loss.readability import judge
+from dloss_hf.loss.target_batch import UNKNOWN
 from dloss_hf.models.report.collator import features_of
 from dloss_hf.models.report.model import ReportModel
 from dloss_hf.targets.report_targets import report_targets
@@ -53,11 +54,11 @@ def align_projector(
             f"{vocabulary.name!r} that only some reports state. Check it, or use another projector."
         )
     features = features.double()
-    _warn_if_blind(features, stated.double(), in_scope)
-    weight, bias = _ridge(features, stated.double())
+    is_read = _read_findings(features, stated.double(), in_scope)
+    weight, bias = _ridge(features, stated.double() * is_read)
     scores = features @ weight + bias
     # Weak scores are cut off: their noise tells one scan from another, which invites memorising.
-    cut = _cut(scores[in_scope], int(stated.sum()))
+    cut = _cut(scores[in_scope], int((stated * is_read).sum())).clamp(min=0)
     projector.hidden[0].weight.copy_(weight.T)
     projector.hidden[0].bias.copy_(bias - cut)
 
@@ -101,11 +102,15 @@ def _cut(scores: Tensor, stated: int) -> Tensor:
     return scores.kthvalue(max(len(scores) - math.ceil(_PASSED_PER_STATED * stated), 1)).values
 
 
-def _warn_if_blind(features: Tensor, targets: Tensor, in_scope: Tensor) -> None:
-    """`features` is [rows, width], and the others are [rows, findings]."""
+def _read_findings(features: Tensor, targets: Tensor, in_scope: Tensor) -> Tensor:
+    """Bool [findings]: those that are read in rows left out of the fit. The rest could only be memorised.
+
+    `features` is [rows, width], and the others are [rows, findings].
+    """
     # Neither a row's own copy nor its organ may pass for a prediction.
     distinct = np.unique(torch.cat([features, in_scope], dim=1).numpy(), axis=0, return_index=True)[1]
     features, targets = features[distinct], targets[distinct]
+    stated = torch.where(in_scope[distinct], targets, UNKNOWN).numpy()
     organs = in_scope[distinct].unique(dim=0, return_inverse=True)[1]
     for organ in organs.unique():
         for values in (features, targets):
@@ -113,15 +118,16 @@ def _warn_if_blind(features: Tensor, targets: Tensor, in_scope: Tensor) -> None:
     operator = _ridge_operator(features)
     leverage = (features * operator.T).sum(dim=1, keepdim=True)
     left_out = (features @ (operator @ targets) - leverage * targets) / (1 - leverage)
-    agreement = (left_out * targets).sum(dim=1)
-    # Each pair of rows counts twice, so three of these errors are about two true ones.
-    if agreement.mean() <= 3 * agreement.std() / len(agreement) ** 0.5:
+    scores = (left_out / left_out.std(dim=0).nan_to_num().clamp(min=1e-12)).numpy()
+    is_read = judge(scores, np.zeros_like(scores), stated, np.ones(len(scores))).push > 0
+    if not is_read.any():
         warnings.warn(
-            "The features do not predict the findings of rows that are left out of the fit. The aligned "
-            "projector can only memorise, and dloss_reading will mistake that for seeing. Check that the "
-            "features belong to these rows, or use another encoder.",
+            "The features do not predict the findings of rows that are left out of the fit, so the aligned "
+            "projector shows the decoder nothing. Check that the features belong to these rows, or use more "
+            "rows, another encoder or another projector.",
             stacklevel=4,
         )
+    return torch.from_numpy(is_read)
 
 
 def _targets(

@@ -105,6 +105,17 @@ def test_a_vocabulary_of_one_finding_still_passes_the_image_on():
     assert (stated - unstated) @ model.get_input_embeddings().weight[tokenizer.encode("effusion")[0]] > 0
 
 
+def test_a_finding_that_could_only_be_memorised_never_reaches_the_decoder():
+    rows = [row(number) for number in range(300)]
+    for number, own in enumerate(rows):
+        noise = np.random.default_rng(1000 + number).normal(size=(1, 300))
+        own["features"] = np.concatenate([own["features"].mean(axis=0, keepdims=True) * 3, noise], axis=1)
+        own["text"] += " There is a cyst." * (number % 7 == 0)
+    vocabulary = ConceptVocabulary({"chest": {name: [name] for name in (*FINDINGS, "cyst")}})
+    passed = passed_scores(build(rows, concepts=vocabulary, standardize_features=False)[0], rows)
+    assert passed.any(dim=0).tolist() == [True, True, True, False]
+
+
 def test_a_rows_own_labels_override_its_text():
     rows = [row(number, supported=[FINDINGS[(number + 2) % 3]]) for number in range(90)]
     assert nearest_words(*build(rows)) == [2, 0, 1]
