@@ -15,6 +15,7 @@ from dloss_hf.files.errors import DlossError
 ADAPTER_FILE = "adapter_model.safetensors"
 ADAPTER_CONFIG_FILE = "adapter_config.json"
 PEFT_PREFIX = "base_model.model."
+_TRAINED_WEIGHTS = "dloss_trained_weights"
 # A weight that one stage trained and the next froze still differs from the base model's.
 _EVER_UNFROZEN: WeakKeyDictionary[nn.Module, set[str]] = WeakKeyDictionary()
 
@@ -39,6 +40,9 @@ def unfrozen_by_hand(model: nn.Module) -> dict[str, nn.Parameter]:
     own = {name: weight for name, weight in model.named_parameters() if not adapters & set(name.split("."))}
     trained = _EVER_UNFROZEN.setdefault(model, set())
     trained.update(name for name, weight in own.items() if weight.requires_grad)
+    for config in getattr(model, "peft_config", {}).values():
+        listed = (config.auto_mapping or {}).get(_TRAINED_WEIGHTS, ())
+        trained.update(name for name in own if name.removeprefix(PEFT_PREFIX) in listed)
     return {name: weight for name, weight in own.items() if name in trained}
 
 
@@ -67,9 +71,8 @@ def add_to_adapter(folder: Path, model: nn.Module, state_dict: Mapping[str, Tens
         with atomic_path(path) as scratch:
             merged = {name: tensor.contiguous() for name, tensor in {**load_file(path), **weights}.items()}
             save_file(merged, scratch, metadata={"format": "pt"})
-        _list_as_saved(
-            path.with_name(ADAPTER_CONFIG_FILE), [name.removeprefix(PEFT_PREFIX) for name in layers]
-        )
+        loose = [name for name in unfrozen if name.rpartition(".")[0] not in layers]
+        _list_as_saved(path.with_name(ADAPTER_CONFIG_FILE), layers, loose)
 
 
 def _whole_layers(model: nn.Module, weights: Collection[str]) -> dict[str, nn.Module]:
@@ -88,10 +91,15 @@ def _whole_layers(model: nn.Module, weights: Collection[str]) -> dict[str, nn.Mo
     }
 
 
-def _list_as_saved(path: Path, layers: list[str]) -> None:
-    """So that whoever loads this adapter and saves it again keeps those layers."""
+def _list_as_saved(path: Path, layers: Collection[str], weights: Collection[str]) -> None:
+    """So that a later stage, which loads this adapter and saves it again, keeps those layers and weights."""
     config = json.loads(path.read_bytes())
     if layers and "modules_to_save" in config:
-        config["modules_to_save"] = [*(config["modules_to_save"] or ()), *layers]
-        with atomic_text(path) as stream:
-            json.dump(config, stream, indent=2)
+        names = [name.removeprefix(PEFT_PREFIX) for name in layers]
+        config["modules_to_save"] = [*(config["modules_to_save"] or ()), *names]
+    if weights:
+        # PEFT drops keys that it does not know, except within this one.
+        names = [name.removeprefix(PEFT_PREFIX) for name in weights]
+        config["auto_mapping"] = {**(config.get("auto_mapping") or {}), _TRAINED_WEIGHTS: names}
+    with atomic_text(path) as stream:
+        json.dump(config, stream, indent=2)

@@ -2,6 +2,7 @@ import json
 import signal
 import subprocess
 import sys
+from dataclasses import dataclass
 
 import peft
 import pytest
@@ -63,6 +64,32 @@ def test_a_second_stage_keeps_the_projector_of_the_first(second_stage, tmp_path)
     assert torch.equal(reloaded(**batch).logits, model.eval()(**batch).logits)
 
 
+@pytest.mark.parametrize("unfrozen", ["embed_tokens.weight", "q_proj.base_layer.weight"])
+def test_later_stages_keep_a_trained_weight_that_peft_cannot_list(unfrozen, tmp_path):
+    model = families.build("qwen2", lora=True)  # Its embedding is tied to its output layer.
+    next(weight for name, weight in model.named_parameters() if name.endswith(unfrozen)).requires_grad_()
+    batch = families.Collator("llama")(families.ROWS)
+    for stage in "123":
+        trainer = runs.trainer(model, tmp_path / stage)
+        trainer.train()
+        trainer.save_model()
+        model = peft.PeftModel.from_pretrained(families.build("qwen2"), tmp_path / stage, is_trainable=True)
+        assert torch.equal(model(**batch).logits, trainer.model(**batch).logits)
+
+
+def test_a_config_with_a_field_of_the_users_own_is_saved_and_resumed(tmp_path):
+    @dataclass
+    class Mine(DiagnosticLossConfig):
+        offset: float = -1.0
+
+    saving_trainer(tmp_path, loss=Mine.paper(offset=-2.0), max_steps=2).train()
+    assert Mine.from_pretrained(tmp_path / "checkpoint-2") == Mine.paper(offset=-2.0)
+    with pytest.warns(UserWarning, match=r"offset was -2\.0, not -1\.0"):
+        saving_trainer(tmp_path, loss=Mine.paper()).train(True)
+    with pytest.raises(DlossError, match="nearest valid name is 'offset'"):
+        Mine().ofset = 1
+
+
 def with_another_projector():
     model = families.build("llava")
     model.model.multi_modal_projector = torch.nn.Linear(16, 16)
@@ -99,9 +126,9 @@ def test_a_checkpoint_holds_the_versioned_config_and_vocabulary(checkpoint):
     assert DiagnosticLossConfig.from_pretrained(checkpoint) == runs.config()
     assert ConceptVocabulary.from_pretrained(checkpoint) == ConceptVocabulary.from_pretrained("chest-xray")
     versions = {
-        path.stem: json.loads(path.read_text())["format_version"] for path in checkpoint.glob("dloss_*")
+        path.stem: json.loads(path.read_text())["format_version"] for path in checkpoint.glob("dloss_*.json")
     }
-    assert versions == {"dloss_config": 1, "dloss_fingerprints": 1, "dloss_reading": 1}
+    assert versions == {"dloss_config": 1, "dloss_fingerprints": 1, "dloss_reading": 2}
 
 
 def test_other_loss_settings_are_reported(checkpoint, tmp_path):
