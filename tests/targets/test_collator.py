@@ -5,8 +5,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from dloss_hf import ConceptVocabulary, DiagnosticDataCollator, DiagnosticLossConfig, DlossError
-from dloss_hf.loss import reading as measure
-from dloss_hf.loss.scores import find_scored_positions
+from dloss_hf.loss.clause_weights import evidence_weights
 from tests.loss.twin import GROUNDING, SUPPORTED, UNSUPPORTED
 from tests.targets.real_tokenizers import NAMES, SMOLLM, load
 
@@ -18,6 +17,12 @@ CHEST = ConceptVocabulary(
 )
 REPORT = "The heart is normal. There is a small effusion. No pneumothorax."
 QUESTION = "Is there cardiomegaly? It was seen before."
+FLAT = DiagnosticLossConfig(clause_weighting="flat")
+
+
+def ended(text, name=SMOLLM):
+    ids, end = load(name).encode(text), load(name).eos_token_id or load(name).sep_token_id
+    return ids if ids[-1] == end else [*ids, end]
 
 
 def pad_rows(rows):
@@ -29,9 +34,9 @@ def pad_rows(rows):
 class Reading:
     """One row through the collator, with its targets turned back into names and text."""
 
-    def __init__(self, ids, masked=0, name=SMOLLM, config=None, **columns):
+    def __init__(self, ids, masked=0, name=SMOLLM, config=FLAT, **columns):
         self.tokenizer = load(name)
-        self.ids = self.tokenizer.encode(ids) if isinstance(ids, str) else ids
+        self.ids = ended(ids, name) if isinstance(ids, str) else ids
         collator = DiagnosticDataCollator(pad_rows, self.tokenizer, CHEST, config)
         batch = collator([{"input_ids": self.ids, "labels": [-100] * masked + self.ids[masked:], **columns}])
         self.labels, self.targets = batch["labels"][0], {k: v[0] for k, v in batch["dloss_targets"].items()}
@@ -199,11 +204,108 @@ def test_labels_that_only_rule_findings_out_ground_a_normal_report(text, grounde
     assert list(reading.texts(GROUNDING)) == grounded
 
 
-def test_while_the_first_answer_waits_a_later_one_keeps_its_flat_clause():
-    reading = Reading(chat(QUESTION, "An effusion.", "More?", "Cardiomegaly."), image=True)
+def test_only_an_answer_that_can_be_measured_has_a_clause_unless_they_are_flat():
+    turns = chat(QUESTION, "An effusion.", "More?", "Cardiomegaly.")
+    for config, pushed in [(FLAT, "An effusionCardiomegaly"), (DiagnosticLossConfig(), "An effusion")]:
+        reading = Reading(turns, image=True, config=config)
+        assert reading.text(reading.targets["token_weight"] > 0) == pushed
+
+
+@pytest.mark.parametrize(
+    ("text", "pushed"),
+    [
+        ("Stable small effusion.", "small effusion"),
+        ("Again seen is a small effusion.", "is a small effusion"),
+        ("There is unchanged mild cardiomegaly.", "There is mild cardiomegaly"),
+    ],
+)
+def test_wording_that_compares_with_an_earlier_study_gets_no_clause_weight(text, pushed):
+    reading = Reading(chat(QUESTION, text), image=True, config=DiagnosticLossConfig())
+    assert reading.text(reading.targets["token_weight"] > 0) == pushed
     targets = {name: tensor[None] for name, tensor in reading.targets.items()}
-    scored = find_scored_positions(reading.labels[None], targets)
-    log_mass = torch.zeros(len(scored.pair_target))
-    weights = measure.Reading(4, torch.device("cpu")).clause_weights(log_mass, scored, targets)
-    assert reading.text(reading.targets["token_weight"] > 0) == "An effusionCardiomegaly"
-    assert reading.text(weights[0] > 0) == "Cardiomegaly"
+    weights = evidence_weights(torch.zeros(1, 1, 4), torch.zeros(4), torch.ones(4), targets)
+    assert reading.text(weights[0] > 0) == pushed
+
+
+@pytest.mark.parametrize("config", [FLAT, DiagnosticLossConfig.paper()], ids=["default", "paper"])
+def test_wherever_a_report_is_cut_it_teaches_nothing_that_the_whole_denies(config):
+    text = "The heart is normal. Cardiomegaly is not seen. There is an effusion. Pneumothorax is absent."
+    whole, start = chat(QUESTION, text), len(chat(QUESTION, generation_prompt=True))
+    known_from = len(chat(QUESTION, text.partition(" Pneumothorax")[0])) - 2
+    for stop in range(start + 1, len(whole) - 1):
+        reading = Reading(whole[:stop], start, config=config, image=True)
+        assert list(reading.texts(SUPPORTED)) == ["effusion"] * (stop >= known_from)
+        assert set(reading.texts(GROUNDING)) <= {"effusion"}
+        assert not reading.texts(UNSUPPORTED)
+
+
+def test_an_end_token_ends_a_report_even_if_its_label_is_masked():
+    ids = ended(REPORT)
+    collator = DiagnosticDataCollator(pad_rows, load(SMOLLM), CHEST)
+    targets = collator([{"input_ids": ids, "labels": [*ids[:-1], -100]}])["dloss_targets"]
+    assert (targets["term"] == UNSUPPORTED).any()
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "No&nbsp;effusion.",
+        "Effusion is <b>not</b> seen.",
+        "No effusion<br>Cardiomegaly",
+        "No effusion\\nCardiomegaly",
+    ],
+)
+def test_markup_reads_as_the_clean_text_does(text):
+    assert list(Reading(text).texts(SUPPORTED)) == ["cardiomegaly"] * ("Cardio" in text)
+
+
+@pytest.mark.parametrize(
+    "prompt",
+    [
+        "Known effusion. Write the report. Answer:",
+        "USER: Any effusion? ASSISTANT:",
+        "### Instruction: effusion\n### Response:\n",
+        "Describe this X-ray of an effusion.\n",
+        "Is there an effusion? Findings:",
+        "[INST] effusion [/INST]",
+    ],
+)
+def test_an_unmarked_prompt_in_the_labels_is_refused_or_if_it_is_rare_gives_no_target(prompt):
+    with pytest.raises(DlossError, match="response_template"):
+        Reading(f"{prompt} Cardiomegaly.", name=NAMES[1])
+    rows = [
+        dict.fromkeys(["input_ids", "labels"], ended(t, NAMES[1]))
+        for t in (f"{prompt} Cardiomegaly.", REPORT, REPORT)
+    ]
+    targets = DiagnosticDataCollator(pad_rows, load(NAMES[1]), CHEST)(rows)["dloss_targets"]
+    assert targets["examples"].tolist() == [0, 1, 1]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Report: There is an effusion.",
+        "INDICATION: Cough, pneumonia? Evaluate for change.\nFINDINGS: There is an effusion.",
+        "The effusion described before is small. A lateral view would provide a better look.",
+    ],
+)
+def test_a_report_alone_is_not_taken_for_a_prompt(text):
+    assert list(Reading(text, name=NAMES[1]).texts(SUPPORTED)) == ["effusion"]
+
+
+@pytest.mark.parametrize(
+    ("text", "abnormal", "side"),
+    [
+        ("The heart is normal.", None, SUPPORTED),
+        ("No cardiomegaly.", None, None),
+        ("No cardiomegaly.", False, SUPPORTED),
+        ("Nothing to see.", "no", SUPPORTED),
+        ("The heart is normal in size but displaced.", True, UNSUPPORTED),
+        ("Cardiomegaly.", None, UNSUPPORTED),
+    ],
+)
+def test_under_the_papers_rules_an_organ_is_normal_unless_it_is_abnormal(text, abnormal, side):
+    reading = Reading(text, config=DiagnosticLossConfig.paper(), organ="heart", abnormal=abnormal)
+    assert [term for term in (SUPPORTED, UNSUPPORTED) if "normal" in reading.texts(term)] == [side] * bool(
+        side
+    )

@@ -1,14 +1,17 @@
 """Drawn pictures with three findings, of which a test chooses what the picture and the prompt give away."""
 
+import math
 import random
 from functools import cache
 
+import pytest
 import torch
 import transformers as hf
 from torch.nn.utils.rnn import pad_sequence
 
-from dloss_hf import ConceptVocabulary, DiagnosticLossConfig, DiagnosticTrainer
+from dloss_hf import ConceptVocabulary, DiagnosticDataCollator, DiagnosticLossConfig, DiagnosticTrainer
 from dloss_hf.models.tiny_tokenizer import train_tokenizer
+from tests.loss import reading_twin
 from tests.training import families, runs
 from tests.training.families import ASSISTANT, END, IMAGE, PAD, USER
 
@@ -54,8 +57,12 @@ def collate(chosen):
     }
 
 
+def build():
+    return families.build("llava", hidden_size=32, intermediate_size=64, initializer_range=0.05)
+
+
 def trainer(data, folder, seed=0, collator=collate, **settings):
-    model = families.build("llava", hidden_size=32, intermediate_size=64, initializer_range=0.05)
+    model = build()
     hf.set_seed(seed)
     settings = {
         **{"optim": "adamw_torch", "learning_rate": 5e-3, "max_grad_norm": 1.0, "max_steps": -1},
@@ -71,3 +78,55 @@ def trainer(data, folder, seed=0, collator=collate, **settings):
         concepts=VOCABULARY,
         diagnostic_config=DiagnosticLossConfig(),
     )
+
+
+def _batches(data):
+    return [DiagnosticDataCollator(collate, tokenizer(), VOCABULARY)([row]) for row in data]
+
+
+def apparent_auroc(model, data):
+    """How well the masses at the grounding position tell each finding's rows, however that was learnt."""
+    masses = [runs.hand_masses(model.eval(), "llava", batch) for batch in _batches(data)]
+    sides = [
+        [
+            [
+                (math.log(own[index]), 1)
+                for own, row in zip(masses, data, strict=True)
+                if (name in row["report"]) == side
+            ]
+            for side in (True, False)
+        ]
+        for index, name in enumerate(FINDINGS)
+    ]
+    return min(reading_twin.auroc(*pair) for pair in sides)
+
+
+def assert_trains_as_by_hand(folder, head="auto", leaks=False, weights_of=runs.weights, **settings):
+    """Three steps of 8 rows, with a fixed judgement of what is read and a usual mass that moves."""
+    data, push, usual = rows(24, ["nodule"], leaks=leaks), [1.0, 0.5, 0.0, 0.0], [0.0] * 4
+    loss = runs.config(clause_weighting="evidence", lambda_clause=0.1, head=head)
+    expected, model, twin, table = build(), build(), reading_twin.ReadingTwin(push, usual), []
+    clauses = []
+    for start in (0, 8, 16):
+        batches = _batches(data[start : start + 8])
+        table += [runs.hand_table_row(expected, "llava", batch) for batch in batches]
+        terms = runs.terms_of_batches(expected, batches, "llava", loss, twin)
+        runs.descend(expected, terms["loss"])
+        twin.end_step()
+        clauses.append(terms["clause"].item())
+
+    given = {
+        "train_dataset": data,
+        "data_collator": collate,
+        "processing_class": tokenizer(),
+        "concepts": VOCABULARY,
+    }
+    trained = runs.trainer(model, folder, loss=loss, given=given, max_steps=3, **settings)
+    gate = runs.open_gate(trained, push, usual)
+    trained.train()
+    assert all(clauses)
+    assert [entry["dloss_clause"] for entry in trained.state.log_history[:3]] == pytest.approx(
+        clauses, rel=1e-3
+    )
+    runs.assert_same_weights(weights_of(model), expected, gradient_tolerance=1e-4)
+    runs.assert_same_table(gate, table)

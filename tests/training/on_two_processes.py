@@ -4,15 +4,15 @@ import sys
 from pathlib import Path
 
 import datasets
+import pytest
 import torch
 import transformers
 from accelerate import DistributedType, FullyShardedDataParallelPlugin, PartialState
 from torch.distributed.tensor import DTensor
 
-from dloss_hf import DiagnosticLossConfig, DiagnosticTrainer
+from dloss_hf import DiagnosticLossConfig, DiagnosticTrainer, DiagnosticTrainerMixin, DlossError
 from dloss_hf.cli.main import _leave_process_group
-from dloss_hf.loss import reading
-from tests.training import families, runs, seeing
+from tests.training import drawn, families, runs
 
 # With two rows a batch, the second process starts with no target, and the last window is short.
 WINDOW = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 3, "per_device_eval_batch_size": 4}
@@ -117,13 +117,40 @@ def resume(folder, is_sharded, lora):
 
 
 def weigh_by_evidence(folder, is_sharded):
-    """Each process sees half of the reports, and both must measure the reading over all of them."""
-    reading.FINDINGS_PER_MEASUREMENT, data = seeing.FINDINGS_PER_MEASUREMENT, seeing.rows()
-    model, tokenizer = seeing.build(data)
-    expected, _ = seeing.by_hand(model, tokenizer, data)
-    settings = {"per_device_train_batch_size": 4, **(SHARDED if is_sharded else {})}
-    seeing.trainer(model, tokenizer, data, folder, ddp_backend="gloo", **settings).train()
-    runs.assert_same_weights(whole_weights(model, is_sharded), expected, gradient_tolerance=1e-3)
+    """Each process sees half of the reports, and both must hold the table of all of them."""
+    settings = {"per_device_train_batch_size": 4, "ddp_backend": "gloo", **(SHARDED if is_sharded else {})}
+    drawn.assert_trains_as_by_hand(
+        folder, weights_of=lambda model: whole_weights(model, is_sharded), **settings
+    )
+
+
+def own_losses(folder):
+    """A loss of the user's own is exact, or else refused on both processes."""
+
+    def train(compute_loss, family="llama"):
+        base = type("Base", (transformers.Trainer,), {"compute_loss": compute_loss})
+        kind, model = type("Mine", (DiagnosticTrainerMixin, base), {}), families.build(family)
+        runs.trainer(
+            model, folder, family, kind=kind, ddp_backend="gloo", per_device_train_batch_size=4
+        ).train()
+        return model
+
+    def inherited(self, model, inputs, **kwargs):
+        return transformers.Trainer.compute_loss(self, model, inputs, **kwargs)
+
+    def divided(self, model, inputs, num_items_in_batch, **kwargs):
+        return model(**inputs, num_items_in_batch=num_items_in_batch).loss
+
+    def scaled(self, *args, **kwargs):
+        return divided(self, *args, **kwargs) * self.accelerator.num_processes
+
+    runs.hand_step(expected := families.build("llama"))
+    for exact in (inherited, scaled):
+        runs.assert_same_weights(train(exact), expected)
+    with pytest.raises(DlossError, match="too large by the number of processes"):
+        train(inherited, "t5")
+    with pytest.raises(DlossError, match="too small by the number of processes"):
+        train(divided)
 
 
 if __name__ == "__main__":
@@ -136,4 +163,6 @@ if __name__ == "__main__":
     for lora in () if transformers.__version__.startswith(("4.", "5.17.")) else (False, True):
         resume(output / f"resume-{lora}", strategy == "fsdp2", lora)
     weigh_by_evidence(output / "evidence", strategy == "fsdp2")
+    if strategy == "ddp":
+        own_losses(output / "own")
     _leave_process_group()

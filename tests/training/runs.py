@@ -1,10 +1,14 @@
 """A step through a trainer, and the same step written by hand."""
 
+import math
+
+import pytest
 import torch
 from transformers import Seq2SeqTrainingArguments
 
 from dloss_hf import DiagnosticDataCollator, DiagnosticLossConfig, DiagnosticTrainer
-from tests.loss import twin
+from dloss_hf.training.clause_gate import ClauseGate
+from tests.loss import reading_twin, twin
 from tests.training import families
 
 # Large and unequal, so that a term which is lost or wrongly scaled moves the weights.
@@ -44,15 +48,16 @@ def trainer(model, folder, family="llama", *, loss=None, kind=DiagnosticTrainer,
     return built
 
 
-def hand_terms(model, family="llama", rows=families.ROWS, loss=None, collator=None):
+def hand_terms(model, family="llama", rows=families.ROWS, loss=None, collator=None, reading=None):
     """Every row goes through the model alone, without padding."""
     loss = loss or config()
     collator = collator or families.Collator(family)
     collate = DiagnosticDataCollator(collator, families.tokenizer(), "chest-xray", loss)
-    return terms_of_batches(model, [collate([row]) for row in rows], family, loss)
+    return terms_of_batches(model, [collate([row]) for row in rows], family, loss, reading)
 
 
-def terms_of_batches(model, batches, family="llama", loss=None):
+def terms_of_batches(model, batches, family="llama", loss=None, reading=None):
+    """`reading` is a `ReadingTwin`, to weigh the clauses by."""
     loss = loss or config()
     sums, examples = [], 0
     for batch in batches:
@@ -60,10 +65,48 @@ def terms_of_batches(model, batches, family="llama", loss=None):
         labels = batch["labels"][0].clone()
         if family not in families.ENCODER_DECODERS:
             labels[0] = -100  # Nothing predicts the first token.
-        sums.append(twin.row_terms(logits, labels, batch["dloss_targets"], 0, loss))
+        targets = batch["dloss_targets"]
+        if reading:
+            targets = {**targets, "token_weight": reading.weights(logits, targets)}
+        sums.append(twin.row_terms(logits, labels, targets, 0, loss))
         examples += int(batch["dloss_targets"]["examples"].sum())
     terms = twin.batch_terms(sums, examples)
     return {**terms, "loss": terms["ce"] + twin.added_loss(terms, loss)}
+
+
+def open_gate(trainer, push, usual):
+    """Starts a run as if it had found these findings to be read, and these masses to be usual."""
+    gate = trainer._dloss.monitor.gate = ClauseGate(trainer.concepts, trainer.args.device)
+    gate._set_push(push)
+    gate._usual = gate._usual.new_tensor([usual, [1.0] * len(usual)])
+    return gate
+
+
+def hand_masses(model, family, batch):
+    return reading_twin.grounding_masses(
+        families.predicting_logits(family, model, batch), batch["dloss_targets"]
+    )
+
+
+def hand_table_row(model, family, batch):
+    """The masses with the row's own picture, and with a grey one."""
+    if "pixel_values" not in batch:
+        return {}, {}
+    grey = {**batch, "pixel_values": torch.full_like(batch["pixel_values"], 1e-3)}
+    return hand_masses(model, family, batch), hand_masses(model, family, grey)
+
+
+def assert_same_table(gate, expected):
+    """Processes take a step's rows in turn, so the order is not compared."""
+    expected = [[math.log(mass) for side in row for mass in side.values()] for row in expected if row[0]]
+    assert gate.table.count == len(expected)
+    if expected:
+        scores = gate.table.scores()
+        rows = zip(scores.with_image, scores.without_image, scores.stated >= 0, strict=True)
+        for actual, wanted in zip(
+            sorted([*a[known], *b[known]] for a, b, known in rows), sorted(expected), strict=True
+        ):
+            assert actual == pytest.approx(wanted, abs=1e-3)
 
 
 def descend(model, loss):

@@ -159,7 +159,8 @@ def cut_to(length):
 def test_a_truncated_report_teaches_what_is_left_of_it(tmp_path):
     expected, model = families.build("llama"), families.build("llama")
     runs.hand_step(expected, collator=cut_to(14))
-    runs.trainer(model, tmp_path, given={"data_collator": cut_to(14)}, **IN_FOURS).train()
+    with pytest.warns(UserWarning, match=r"\d of 8 sampled reports have no end token"):
+        runs.trainer(model, tmp_path, given={"data_collator": cut_to(14)}, **IN_FOURS).train()
     runs.assert_same_weights(model, expected)
 
 

@@ -2,7 +2,8 @@ import pytest
 import torch
 from transformers import Trainer
 
-from dloss_hf import DiagnosticLossConfig, DlossError
+from dloss_hf import ConceptVocabulary, DiagnosticDataCollator, DiagnosticLossConfig, DlossError
+from tests.loss.reading_twin import ReadingTwin
 from tests.training import families, runs
 
 # They change the length or, as BLIP-2 and Gemma3 used to, compute cross-entropy inline.
@@ -31,6 +32,24 @@ def test_both_heads_take_the_hand_written_step(family, lora, tmp_path):
         runs.assert_same_weights(model, expected)
         assert trainer.state.log_history[0]["loss"] == pytest.approx(terms["loss"], abs=1e-4)
         assert runs.is_fused(trainer) == (head == "auto" and family not in NEED_LOGITS)
+
+
+@pytest.mark.parametrize("family", families.sound(families.FAMILIES))
+def test_the_default_weighting_takes_the_hand_written_step(family, tmp_path):
+    count = sum(map(len, ConceptVocabulary.from_pretrained("chest-xray").organs.values()))
+    push, usual = [(1 + index % 4) / 4 for index in range(count)], [0.0] * count
+    loss, expected = runs.config(clause_weighting="evidence"), families.build(family, lora=True)
+    collate = DiagnosticDataCollator(families.Collator(family), families.tokenizer(), "chest-xray", loss)
+    table = [runs.hand_table_row(expected, family, collate([row])) for row in families.ROWS]
+    terms = runs.hand_step(expected, family, loss=loss, reading=ReadingTwin(push, usual))
+    assert (terms["clause"] > 0) == (family in set(families.IMAGE_TOKENS) - set(families.ENCODER_DECODERS))
+
+    model = families.build(family, lora=True)
+    trainer = runs.trainer(model, tmp_path, family, loss=loss, **runs.IN_FOURS)
+    gate = runs.open_gate(trainer, push, usual)
+    trainer.train()
+    runs.assert_same_weights(model, expected)
+    runs.assert_same_table(gate, table)
 
 
 @pytest.mark.parametrize("family", families.SHIFT_TWICE)

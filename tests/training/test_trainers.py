@@ -6,11 +6,18 @@ import transformers as hf
 from accelerate import ParallelismConfig
 from torch.nn.functional import cross_entropy
 
-from dloss_hf import DiagnosticSeq2SeqTrainer, DiagnosticTrainer, DiagnosticTrainerMixin, DlossError
+from dloss_hf import (
+    DiagnosticDataCollator,
+    DiagnosticSeq2SeqTrainer,
+    DiagnosticTrainer,
+    DiagnosticTrainerMixin,
+    DlossError,
+)
 from dloss_hf.models.tiny_tokenizer import train_tokenizer
 from dloss_hf.training import setups
 from tests.training import families, runs
 from tests.training.runs import IN_FOURS
+from tests.training.test_batches import Stream
 
 
 def summed_cross_entropy(outputs, labels):
@@ -89,16 +96,65 @@ def test_setting_an_attribute_reaches_the_users_collator(tmp_path):
     assert collator.max_length == 9
 
 
-def test_labels_that_start_right_after_the_image_draw_the_hint_about_prompts(tmp_path, capsys):
+def test_a_prompt_in_the_labels_that_nothing_marks_is_refused_until_a_template_does(tmp_path):
     def collate(rows):
         batch = families.Collator("llava")(rows)
-        return {
-            **batch,
-            "labels": batch["input_ids"].masked_fill(batch["input_ids"] <= families.ASSISTANT, -100),
-        }
+        is_hidden = (batch["input_ids"] == families.IMAGE) | (batch["attention_mask"] == 0)
+        return {**batch, "labels": batch["input_ids"].masked_fill(is_hidden, -100)}
 
-    runs.trainer(families.build("llava"), tmp_path, "llava", given={"data_collator": collate}).train()
-    assert "set response_template" in capsys.readouterr().out
+    def trainer(**settings):
+        given, loss = {"data_collator": collate}, runs.config(**settings)
+        return runs.trainer(families.build("llava"), tmp_path, "llava", given=given, loss=loss)
+
+    with pytest.raises(DlossError, match="response_template"):
+        trainer().train()
+    (marked := trainer(response_template="<assistant>")).train()
+    assert marked.state.log_history[0]["dloss_coverage"] == 6 / 8
+
+
+@pytest.mark.parametrize("has_gradient", [False, True])
+def test_of_two_passes_in_a_users_loss_the_trained_one_gets_the_terms(has_gradient, tmp_path):
+    class Twice(hf.Trainer):
+        def compute_loss(self, model, inputs, **kwargs):
+            with torch.set_grad_enabled(has_gradient):
+                model(**{**inputs, "input_ids": torch.ones_like(inputs["input_ids"])})
+            return model(**inputs).loss
+
+    expected, model = families.build("llama"), families.build("llama")
+    trainer = runs.trainer(model, tmp_path, kind=type("Mine", (DiagnosticTrainerMixin, Twice), {}))
+    if has_gradient:
+        with pytest.raises(DlossError, match="calls the model 2 times"):
+            trainer.train()
+    else:
+        trainer.train()
+        runs.hand_step(expected)
+        runs.assert_same_weights(model, expected)
+
+
+def test_a_loss_that_arranges_the_models_inputs_is_measured_without_the_image_too(tmp_path):
+    class Renaming(hf.Trainer):
+        def compute_loss(self, model, inputs, return_outputs=False, **kwargs):
+            outputs = model(inputs["input_ids"], inputs["image"], inputs["attention_mask"], inputs["labels"])
+            return (outputs.loss, outputs) if return_outputs else outputs.loss
+
+    class Positional(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = families.build("llava")
+
+        def forward(self, ids, pixels, mask, wanted):
+            return self.inner(input_ids=ids, pixel_values=pixels, attention_mask=mask, labels=wanted)
+
+    def collate(rows):
+        batch = families.Collator("llava")(rows)
+        return {"image": batch.pop("pixel_values"), **batch}
+
+    ours = DiagnosticDataCollator(families.Collator("llava"), families.tokenizer(), "chest-xray")
+    table = [runs.hand_table_row(families.build("llava"), "llava", ours([row])) for row in families.ROWS]
+    kind = type("Mine", (DiagnosticTrainerMixin, Renaming), {})
+    trainer = runs.trainer(Positional(), tmp_path, kind=kind, given={"data_collator": collate})
+    trainer.train()
+    runs.assert_same_table(trainer._dloss.monitor.gate, table)
 
 
 def test_a_subclass_that_reads_the_logits_gets_them(tmp_path):
@@ -225,7 +281,12 @@ def test_the_model_sees_only_its_own_inputs_once_a_batch(tmp_path):
 def test_the_survey_says_what_it_found_and_quotes_no_report(tmp_path, capsys):
     runs.trainer(families.build("llava"), tmp_path, "llava").train()
     printed = capsys.readouterr().out
-    for line in ("6 of 8 sampled rows have a target", "Commonest concepts: ", "Shared ids", "at token 11"):
+    for line in (
+        "6 of 8 sampled rows have a target",
+        "Commonest concepts: ",
+        "Active from step 1: cross-entropy, pos, neg, clause, grounding.",
+        "at token 11",
+    ):
         assert line in printed
     assert not any(report in printed for report in families.REPORTS)
 
@@ -236,12 +297,29 @@ def test_data_without_a_target_is_refused(tmp_path):
         trainer.train()
 
 
-def test_reports_in_another_language_draw_a_warning(tmp_path):
-    rows = [
-        {"report": "Kein Pneumothorax. Das Herz ist nicht vergrößert und die Lunge ist frei.", "seed": 0}
-    ] * 8
-    with pytest.warns(UserWarning, match="English"):
-        runs.trainer(families.build("llama"), tmp_path, given={"train_dataset": rows}).train()
+GERMAN = {"report": "Kein Pneumothorax. Das Herz ist nicht vergrößert und die Lunge ist frei.", "seed": 0}
+
+
+@pytest.mark.parametrize("container", [list, Stream])
+def test_reports_in_another_language_are_refused_before_the_first_step(container, tmp_path):
+    trainer = runs.trainer(
+        families.build("llama"), tmp_path, given={"train_dataset": container([GERMAN] * 8)}
+    )
+    with pytest.raises(DlossError, match=r"not seem to be in English.*label columns.*for that language"):
+        trainer.train()
+    assert trainer.state.global_step == 0
+
+
+def test_another_language_trains_with_label_columns_or_as_a_baseline(tmp_path):
+    labelled = {"train_dataset": [{**GERMAN, "supported": [], "unsupported": ["pneumothorax"]}] * 8}
+    trainer = runs.trainer(families.build("llama"), tmp_path, given=labelled)
+    trainer.train()
+    assert trainer.state.log_history[0]["dloss_pos"] == 0 != trainer.state.log_history[0]["dloss_neg"]
+    baseline = runs.DiagnosticLossConfig.cross_entropy_only()
+    trainer = runs.trainer(
+        families.build("llama"), tmp_path, loss=baseline, given={"train_dataset": [GERMAN] * 8}
+    )
+    assert trainer.train().global_step == 1
 
 
 def test_tokenizer_is_the_older_name_of_processing_class(tmp_path):

@@ -95,6 +95,30 @@ def test_a_loss_that_only_later_batches_have_is_kept(head, tmp_path):
     runs.assert_same_weights(model, expected)
 
 
+@pytest.mark.parametrize("order", ["real first", "prior first", "prior first in training"])
+def test_a_decoder_that_is_scored_twice_is_exact_or_refused(order, tmp_path):
+    def forward(self, input_ids, attention_mask, labels):
+        def run(ids):
+            return stock(self, input_ids=ids, attention_mask=attention_mask, labels=labels)
+
+        if order == "prior first" or (order != "real first" and self.training):
+            prior, real = run(torch.ones_like(input_ids)), run(input_ids)
+        else:
+            real, prior = run(input_ids), run(torch.ones_like(input_ids))
+        return CausalLMOutput(real.loss + 0.1 * prior.loss, real.logits)
+
+    expected, model = families.build("llama"), llama_with(forward)
+    if order != "real first":
+        with pytest.raises(DlossError, match="scores its decoder more than once"):
+            runs.trainer(model, tmp_path).train()
+        return
+    batch = families.Collator("llama")(families.ROWS)
+    prior = expected(**{**batch, "input_ids": torch.ones_like(batch["input_ids"])}).loss
+    runs.descend(expected, runs.hand_terms(expected)["loss"] + 0.1 * prior)
+    runs.trainer(model, tmp_path).train()
+    runs.assert_same_weights(model, expected)
+
+
 class Wrapper(torch.nn.Module):
     """A plain module around a decoder, with its cross-entropy inline."""
 
