@@ -76,13 +76,12 @@ def train(model, collator, rows, folder, seed):
     args = TrainingArguments(
         str(folder),
         num_train_epochs=2,
-        per_device_train_batch_size=2,  # Small batches waste little on padding.
-        gradient_accumulation_steps=4,
+        per_device_train_batch_size=8,
         learning_rate=5e-4,
         lr_scheduler_type="cosine",
         bf16=True,
         use_cpu=not torch.cuda.is_available(),
-        logging_steps=20,
+        logging_steps=10,
         save_steps=50,
         save_total_limit=2,
         remove_unused_columns=False,

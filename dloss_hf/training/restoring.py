@@ -11,13 +11,14 @@ from transformers import PreTrainedModel, modeling_utils
 
 from dloss_hf.files.errors import DlossError
 from dloss_hf.training.adapters import ADAPTER_FILE, PEFT_PREFIX
+from dloss_hf.training.setups import Setup
 
 _WEIGHT_FILES = "model*.safetensors"
 
 
-def restore_weights(model: Any, folder: Path) -> bool:
-    """Whether the checkpoint was of either kind, and has been loaded into `model`."""
-    if not isinstance(model, PreTrainedModel):
+def restore_weights(setup: Setup, folder: Path) -> bool:
+    """Whether the checkpoint was of either kind, and has been loaded into the model."""
+    if setup.is_sharded or not isinstance(model := setup.bare_model, PreTrainedModel):
         return False
     if getattr(model, "_hf_peft_config_loaded", False) and (folder / ADAPTER_FILE).is_file():
         _restore_added_adapter(model, folder)

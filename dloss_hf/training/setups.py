@@ -23,14 +23,23 @@ class Setup:
     config: DiagnosticLossConfig
     concepts: ConceptVocabulary
     is_training: bool  # inside `train`, its evaluations included
+    is_sharded: bool  # under FSDP or DeepSpeed
     label_smoothing: float
     why_dense: str  # empty if no setting rules out the fused head
 
     @classmethod
     def of(cls, trainer: Any) -> "Setup":
-        smoothing = trainer.label_smoother.epsilon if trainer.label_smoother else 0.0
-        ours = trainer.diagnostic_config, trainer.concepts, trainer.is_in_train
-        return cls(trainer.model, trainer.args, trainer.accelerator, *ours, smoothing, _why_dense(trainer))
+        return cls(
+            trainer.model,
+            trainer.args,
+            trainer.accelerator,
+            trainer.diagnostic_config,
+            trainer.concepts,
+            is_training=trainer.is_in_train,
+            is_sharded=trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled,
+            label_smoothing=trainer.label_smoother.epsilon if trainer.label_smoother else 0.0,
+            why_dense=_why_dense(trainer),
+        )
 
     @property
     def bare_model(self) -> Any:

@@ -76,7 +76,9 @@ class LossStep:
         gate = self._monitor.gate if is_trained else None
         without_image = None
         if gate and gate.is_measuring and not held.was_scored and window.measured:
-            without_image = log_masses_without_image(head, inputs, targets, own)
+            # With sharded weights every process must make every pass, so none may skip one that it knows.
+            known = {} if setup.is_sharded else window.without_image
+            without_image = log_masses_without_image(head, inputs, targets, own, known)
         if own:
             with self._checking_scale(setup, window, num_items):
                 result, forward = head.watch(

@@ -272,15 +272,11 @@ class DiagnosticTrainerMixin(_Base):
         self.accelerator.wait_for_everyone()  # The state file comes next, and vouches for every process.
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, *args: Any, **kwargs: Any) -> None:
-        is_sharded = self.is_fsdp_enabled or self.is_deepspeed_enabled
-        if is_sharded or not restore_weights(Setup.of(self).bare_model, Path(resume_from_checkpoint)):
+        if not restore_weights(Setup.of(self), Path(resume_from_checkpoint)):
             super()._load_from_checkpoint(resume_from_checkpoint, *args, **kwargs)
 
     def _load_best_model(self) -> None:
-        is_sharded = self.is_fsdp_enabled or self.is_deepspeed_enabled
-        if is_sharded or not restore_weights(
-            Setup.of(self).bare_model, Path(self.state.best_model_checkpoint)
-        ):
+        if not restore_weights(Setup.of(self), Path(self.state.best_model_checkpoint)):
             super()._load_best_model()
 
     # The Hub

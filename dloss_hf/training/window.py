@@ -1,7 +1,7 @@
 """The totals of one optimiser step, over all its micro-batches and processes."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -24,6 +24,7 @@ class Window:
     micro_batches: int = 1
     processes: int = 1
     trainer_divides: bool = False
+    without_image: dict[tuple[int, ...], Tensor] = field(default_factory=dict)  # this step's, by prompt
 
     def label_total(self, shifted: bool) -> Tensor:
         return as_divisor(self.labels[int(shifted)])
