@@ -1,7 +1,7 @@
 """Diagnostic Loss in a Trainer of any age, for stacks below the floor of `DiagnosticTrainer`.
 
-Give it `data_collator=DiagnosticDataCollator(your_collator, tokenizer, "chest-xray", config)`, where
-`config` is `DiagnosticLossConfig(clause_weighting="flat")`: this keeps no state between steps. Like the
+Give it `data_collator=DiagnosticDataCollator(your_collator, tokenizer, "chest-xray")`. It keeps no state
+between steps, so it cannot learn which findings the model reads, and the clause term stays off. Like the
 cross-entropy of transformers 4.44, the loss is a mean of the micro-batches' means.
 """
 

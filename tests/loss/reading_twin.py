@@ -19,9 +19,9 @@ def grounding_masses(logits, targets):
 
 class ReadingTwin:
     def __init__(self, push, usual=None):
-        """`push` and `usual` are by concept."""
+        """`push` and `usual` are by concept. The usual masses count as those of 64 reports."""
         self.push, self.step = push, {}
-        self.sums = {} if usual is None else {concept: (mass, 1.0) for concept, mass in enumerate(usual)}
+        self.sums = {} if usual is None else {concept: (64 * mass, 64) for concept, mass in enumerate(usual)}
 
     def weights(self, logits, targets):
         weights = torch.zeros_like(targets["token_weight"])

@@ -57,12 +57,8 @@ def collate(chosen):
     }
 
 
-def build():
-    return families.build("llava", hidden_size=32, intermediate_size=64, initializer_range=0.05)
-
-
 def trainer(data, folder, seed=0, collator=collate, **settings):
-    model = build()
+    model = families.build("llava", hidden_size=32, intermediate_size=64, initializer_range=0.05)
     hf.set_seed(seed)
     settings = {
         **{"optim": "adamw_torch", "learning_rate": 5e-3, "max_grad_norm": 1.0, "max_steps": -1},
@@ -105,8 +101,8 @@ def assert_trains_as_by_hand(folder, head="auto", leaks=False, weights_of=runs.w
     """Three steps of 8 rows, with a fixed judgement of what is read and a usual mass that moves."""
     data, push, usual = rows(24, ["nodule"], leaks=leaks), [1.0, 0.5, 0.0, 0.0], [0.0] * 4
     loss = runs.config(clause_weighting="evidence", lambda_clause=0.1, head=head)
-    expected, model, twin, table = build(), build(), reading_twin.ReadingTwin(push, usual), []
-    clauses = []
+    expected, model = families.build("llava"), families.build("llava")
+    twin, table, clauses = reading_twin.ReadingTwin(push, usual), [], []
     for start in (0, 8, 16):
         batches = _batches(data[start : start + 8])
         table += [runs.hand_table_row(expected, "llava", batch) for batch in batches]

@@ -78,7 +78,7 @@ def open_gate(trainer, push, usual):
     """Starts a run as if it had found these findings to be read, and these masses to be usual."""
     gate = trainer._dloss.monitor.gate = ClauseGate(trainer.concepts, trainer.args.device)
     gate._set_push(push)
-    gate._usual = gate._usual.new_tensor([usual, [1.0] * len(usual)])
+    gate._usual = gate._usual.new_tensor([[64 * mass for mass in usual], [64.0] * len(usual)])
     return gate
 
 

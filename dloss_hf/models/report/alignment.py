@@ -4,6 +4,7 @@ A random projector needs more reports than a small study has before a pretrained
 """
 
 import math
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
