@@ -22,7 +22,11 @@ class Readability:
 
 
 def judge(
-    with_image: np.ndarray, without_image: np.ndarray, stated: np.ndarray, weight: np.ndarray
+    with_image: np.ndarray,
+    without_image: np.ndarray,
+    stated: np.ndarray,
+    weight: np.ndarray,
+    standard_errors: float = STANDARD_ERRORS,
 ) -> Readability:
     """A finding is read if the image tells its reports from all others, and also from those of its rivals.
 
@@ -55,7 +59,7 @@ def judge(
     # The best first: else "abnormal, and not the one finding that I see" would pass for reading the rest.
     for finding in sorted(overall, key=lambda finding: -gain_over_rivals(finding, everything)[0]):
         tests = overall[finding], gain_over_rivals(finding, push == 0)
-        margin = min(value - STANDARD_ERRORS * error for value, error in tests)
+        margin = min(value - standard_errors * error for value, error in tests)
         push[finding] = np.clip(margin / FULL_PUSH_MARGIN, 0, 1)
     gains = [min(overall[c][0], gain_over_rivals(c, everything)[0]) for c in overall]
     return Readability(push, 2 * float(np.average(gains, weights=counts[list(overall)])) if gains else None)

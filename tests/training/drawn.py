@@ -1,5 +1,6 @@
 """Drawn pictures with three findings, of which a test chooses what the picture and the prompt give away."""
 
+import copy
 import math
 import random
 from functools import cache
@@ -101,7 +102,10 @@ def assert_trains_as_by_hand(folder, head="auto", leaks=False, weights_of=runs.w
     """Three steps of 8 rows, with a fixed judgement of what is read and a usual mass that moves."""
     data, push, usual = rows(24, ["nodule"], leaks=leaks), [1.0, 0.5, 0.0, 0.0], [0.0] * 4
     loss = runs.config(clause_weighting="evidence", lambda_clause=0.1, head=head)
-    expected, model = families.build("llava"), families.build("llava")
+    expected = families.build("llava")
+    for _ in range(6):  # A random model's masses are too small to weigh any clause.
+        runs.descend(expected, 5 * runs.terms_of_batches(expected, _batches(data[:8]), "llava")["grounding"])
+    model = copy.deepcopy(expected)
     twin, table, clauses = reading_twin.ReadingTwin(push, usual), [], []
     for start in (0, 8, 16):
         batches = _batches(data[start : start + 8])

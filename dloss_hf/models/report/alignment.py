@@ -17,7 +17,7 @@ from dloss_hf.concepts.vocabulary import ConceptVocabulary
 from dloss_hf.data.examples import ExampleLike
 from dloss_hf.files.errors import DlossError
 from dloss_hf.imaging.store import FeatureStore
-from dloss_hf.loss.readability import judge
+from dloss_hf.loss.readability import STANDARD_ERRORS, judge
 from dloss_hf.loss.target_batch import UNKNOWN
 from dloss_hf.models.report.collator import features_of
 from dloss_hf.models.report.model import ReportModel
@@ -120,7 +120,9 @@ def _read_findings(features: Tensor, targets: Tensor, in_scope: Tensor) -> Tenso
     leverage = (features * operator.T).sum(dim=1, keepdim=True)
     left_out = (features @ (operator @ targets) - leverage * targets) / (1 - leverage)
     scores = (left_out / left_out.std(dim=0).nan_to_num().clamp(min=1e-12)).numpy()
-    is_read = judge(scores, np.zeros_like(scores), stated, np.ones(len(scores))).push > 0
+    # Each row is in the fit of every other, so each pair counts twice, which doubles the variance.
+    errors = STANDARD_ERRORS * math.sqrt(2)
+    is_read = judge(scores, np.zeros_like(scores), stated, np.ones(len(scores)), errors).push > 0
     if not is_read.any():
         warnings.warn(
             "The features do not predict the findings of rows that are left out of the fit, so the aligned "
