@@ -100,7 +100,7 @@ def apparent_auroc(model, data):
 
 def assert_trains_as_by_hand(folder, head="auto", leaks=False, weights_of=runs.weights, **settings):
     """Three steps of 8 rows, with a fixed judgement of what is read and a usual mass that moves."""
-    data, push, usual = rows(24, ["nodule"], leaks=leaks), [1.0, 0.5, 0.0, 0.0], [0.0] * 4
+    data, push, usual = rows(24, ["nodule"], leaks=leaks, seed=1), [1.0, 0.5, 0.0, 0.0], [0.0] * 4
     loss = runs.config(clause_weighting="evidence", lambda_clause=0.1, head=head)
     expected = families.build("llava")
     for _ in range(6):  # A random model's masses are too small to weigh any clause.
