@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ _KIND, _VERSION = "reading", 2
 LEAST_NEW_ROWS, _GROWTH, _MOST_NEW_ROWS = 64, 1.1, 2000
 # A finding's usual mass is a moving average over about this many reports.
 USUAL_REPORTS = 256
+_PROJECTOR = "the aligned projector"
 
 
 class ClauseGate:
@@ -38,6 +40,7 @@ class ClauseGate:
         concepts = [(organ, name) for organ, names in vocabulary.organs.items() for name in names]
         uses = Counter(name for _, name in concepts)
         self._names = [name if uses[name] == 1 else f"{organ}/{name}" for organ, name in concepts]
+        self._concepts, self._reader = concepts, "the model"
         self._announced: list[str] = []
         self._has_pushed = False
         self.table = HeldOutTable()
@@ -48,6 +51,11 @@ class ClauseGate:
         # [2, C]: the sum of each concept's masses, and their number.
         self._usual = torch.zeros(2, len(self._names), device=device)
         self.forget_step()
+
+    def adopt(self, reading: float | None, push: Mapping[str, float]) -> None:
+        """Takes the judgement of a projector that was fitted to the training rows, since none is new."""
+        self.reading, self.is_measuring, self._reader = reading, False, _PROJECTOR
+        self._set_push([push.get("/".join(concept), 0.0) for concept in self._concepts])
 
     def forget_step(self) -> None:
         self._step_usual = torch.zeros_like(self._usual)
@@ -61,12 +69,16 @@ class ClauseGate:
         self._announced, self._has_pushed = pushed, True
         if not pushed:
             return [f"By step {step} no finding is read well enough any more. The clause term waits again."]
-        return [f"By step {step} the model reads {', '.join(pushed)}. The clause term is on for those alone."]
+        return [
+            f"By step {step} {self._reader} reads {', '.join(pushed)}. The clause term is on for those alone."
+        ]
 
     def why_never_started(self) -> str | None:
         """None if it has started, or if no report had a grounding position, as the summary has said."""
         if self._has_pushed or not self._usual[1].any():
             return None
+        if self._reader == _PROJECTOR:
+            return f"{_PROJECTOR} reads none in rows that are left out of its fit"
         if not self.table.count:
             return "the run went on from after its first epoch, when the model had been trained on every row"
         if self.reading is None:

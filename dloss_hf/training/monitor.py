@@ -44,6 +44,8 @@ class Monitor:
             self.gate = ClauseGate(setup.concepts, setup.args.device)
             if checkpoint:
                 self.gate.resume(checkpoint)
+            if left_out := getattr(getattr(setup.bare_model, "config", None), "left_out_reading", None):
+                self.gate.adopt(**left_out)
 
     def record(
         self,

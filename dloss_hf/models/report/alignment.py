@@ -17,7 +17,7 @@ from dloss_hf.concepts.vocabulary import ConceptVocabulary
 from dloss_hf.data.examples import ExampleLike
 from dloss_hf.files.errors import DlossError
 from dloss_hf.imaging.store import FeatureStore
-from dloss_hf.loss.readability import STANDARD_ERRORS, judge
+from dloss_hf.loss.readability import STANDARD_ERRORS, Readability, judge
 from dloss_hf.loss.target_batch import UNKNOWN
 from dloss_hf.models.report.collator import features_of
 from dloss_hf.models.report.model import ReportModel
@@ -55,11 +55,15 @@ def align_projector(
             f"{vocabulary.name!r} that only some reports state. Check it, or use another projector."
         )
     features = features.double()
-    is_read = _read_findings(features, stated.double(), in_scope)
-    weight, bias = _ridge(features, stated.double() * is_read)
+    left_out = _judge_left_out(features, stated.double(), in_scope)
+    push = {
+        "/".join(finding): own for finding, own in zip(findings, left_out.push.tolist(), strict=True) if own
+    }
+    model.config.left_out_reading = {"reading": left_out.reading, "push": push}
+    weight, bias = _ridge(features, stated.double())
     scores = features @ weight + bias
     # Weak scores are cut off: their noise tells one scan from another, which invites memorising.
-    cut = _cut(scores[in_scope], int((stated * is_read).sum())).clamp(min=0)
+    cut = _cut(scores[in_scope], int(stated.sum()))
     projector.hidden[0].weight.copy_(weight.T)
     projector.hidden[0].bias.copy_(bias - cut)
 
@@ -103,8 +107,8 @@ def _cut(scores: Tensor, stated: int) -> Tensor:
     return scores.kthvalue(max(len(scores) - math.ceil(_PASSED_PER_STATED * stated), 1)).values
 
 
-def _read_findings(features: Tensor, targets: Tensor, in_scope: Tensor) -> Tensor:
-    """Bool [findings]: those that are read in rows left out of the fit. The rest could only be memorised.
+def _judge_left_out(features: Tensor, targets: Tensor, in_scope: Tensor) -> Readability:
+    """What the classifier reads in rows left out of its fit. On the others it could have memorised anything.
 
     `features` is [rows, width], and the others are [rows, findings].
     """
@@ -122,15 +126,15 @@ def _read_findings(features: Tensor, targets: Tensor, in_scope: Tensor) -> Tenso
     scores = (left_out / left_out.std(dim=0).nan_to_num().clamp(min=1e-12)).numpy()
     # Each row is in the fit of every other, so each pair counts twice, which doubles the variance.
     errors = STANDARD_ERRORS * math.sqrt(2)
-    is_read = judge(scores, np.zeros_like(scores), stated, np.ones(len(scores)), errors).push > 0
-    if not is_read.any():
+    result = judge(scores, np.zeros_like(scores), stated, np.ones(len(scores)), errors)
+    if not result.push.any():
         warnings.warn(
-            "The features do not predict the findings of rows that are left out of the fit, so the aligned "
-            "projector shows the decoder nothing. Check that the features belong to these rows, or use more "
-            "rows, another encoder or another projector.",
+            "The features do not predict the findings of rows that are left out of the fit, so the clause "
+            "term will push none. Check that the features belong to these rows, or use more rows or another "
+            "encoder.",
             stacklevel=4,
         )
-    return torch.from_numpy(is_read)
+    return result
 
 
 def _targets(

@@ -20,6 +20,7 @@ class ReportConfig(PretrainedConfig):
     `statistics_rows` is 0 for no standardisation, 1 for one mean and deviation a channel, or else the
     fixed number of feature vectors, each with its own.
     `aligned_findings` counts the aligned projector's scores. At 0 that projector is one linear layer.
+    `left_out_reading` is what it reads in rows left out of its fit: a `reading`, and each finding's `push`.
     """
 
     model_type = "dloss_report"
@@ -38,6 +39,7 @@ class ReportConfig(PretrainedConfig):
         lora: dict[str, Any] | None = None,
         format_version: int = FORMAT_VERSION,
         aligned_findings: int = 0,
+        left_out_reading: dict[str, Any] | None = None,
         **kwargs: Any,
     ) -> None:
         if format_version > FORMAT_VERSION:
@@ -58,6 +60,7 @@ class ReportConfig(PretrainedConfig):
         self.projector = projector
         self.resampler_tokens = resampler_tokens
         self.aligned_findings = aligned_findings
+        self.left_out_reading = left_out_reading
         self.statistics_rows = statistics_rows
         self.feature_dropout = feature_dropout
         self.base_decoder = base_decoder

@@ -105,15 +105,25 @@ def test_a_vocabulary_of_one_finding_still_passes_the_image_on():
     assert (stated - unstated) @ model.get_input_embeddings().weight[tokenizer.encode("effusion")[0]] > 0
 
 
-def test_a_finding_that_could_only_be_memorised_never_reaches_the_decoder():
+def test_a_finding_that_the_projector_could_only_memorise_is_never_pushed(tmp_path, capsys):
     rows = [row(number) for number in range(300)]
     for number, own in enumerate(rows):
         noise = np.random.default_rng(1000 + number).normal(size=(1, 300))
         own["features"] = np.concatenate([own["features"].mean(axis=0, keepdims=True) * 3, noise], axis=1)
         own["text"] += " There is a cyst." * (number % 7 == 0)
     vocabulary = ConceptVocabulary({"chest": {name: [name] for name in (*FINDINGS, "cyst")}})
-    passed = passed_scores(build(rows, concepts=vocabulary, standardize_features=False)[0], rows)
-    assert passed.any(dim=0).tolist() == [True, True, True, False]
+    built, tokenizer = build(rows, concepts=vocabulary, standardize_features=False)
+    built.save_pretrained(tmp_path)
+    model = ReportModel.from_pretrained(tmp_path)
+    classifier = model.projector.hidden[0]
+    cyst = classifier(torch.tensor(np.stack([own["features"][0] for own in rows])).float())[:, 3]
+    assert cyst[::7].median() > cyst.quantile(0.8)  # On the rows of its fit, it does seem to read the cyst.
+    args = TrainingArguments(
+        tmp_path, max_steps=1, remove_unused_columns=False, use_cpu=True, report_to="none"
+    )
+    collator = ReportCollator(tokenizer, model.config)
+    DiagnosticTrainer(model, args, collator, rows, processing_class=tokenizer, concepts=vocabulary).train()
+    assert "the aligned projector reads effusion, nodule, fracture. " in capsys.readouterr().out
 
 
 def test_a_rows_own_labels_override_its_text():
