@@ -54,7 +54,9 @@ def judge(
         return overall[finding] if has_no_rival else (0.0, 0.0)
 
     counts = np.minimum(is_stated.sum(axis=0), is_unstated.sum(axis=0))
-    overall = {c: gain(c, lift[:, c], is_unstated[:, c]) for c in np.flatnonzero(counts >= LEAST_REPORTS)}
+    overall = {
+        c: gain(c, lift[:, c], is_unstated[:, c]) for c in np.flatnonzero(counts >= LEAST_REPORTS).tolist()
+    }
     push, everything = np.zeros(len(counts)), np.ones(len(counts), dtype=bool)
     # The best first: else "abnormal, and not the one finding that I see" would pass for reading the rest.
     for finding in sorted(overall, key=lambda finding: -gain_over_rivals(finding, everything)[0]):

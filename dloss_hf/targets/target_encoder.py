@@ -105,7 +105,7 @@ class TargetEncoder:
                     clause[at] = covered[0], covered[-1] + 1, answer.ending.start, answer.ending.stop
                     weight[at] = report.sample_weight * wanted.supported[concept]
         stated[..., (self._ids < 0).all(axis=1)] = UNKNOWN  # The tokenizer cannot spell these.
-        clauses = {"clause": clause, "clause_weight": weight}
+        clauses: dict[str, np.ndarray] = {"clause": clause, "clause_weight": weight}
         return {"grounding_column": column, "stated": stated, "study_keys": keys, **clauses}
 
     def ids_on_both_sides(self, report: BatchReport) -> int:
