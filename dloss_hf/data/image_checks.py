@@ -28,7 +28,11 @@ def with_readable_images(
     faults = _faults(sorted(first_row))
     listed = listed_failures([f"{first_row[path]}: {fault}" for path, fault in faults.items()])
     kept = [example for example in examples if faults.keys().isdisjoint(example["images"])]
-    require(kept, f"{listed} Paths are relative to the table, and --image-column names their column.")
+    require(
+        kept,
+        f"{listed} Paths are relative to the table, and --image-column names their column. "
+        "Volumes need --encoder.",
+    )
     require(skip_bad_scans or not faults, f"{listed} --skip-bad-scans goes on without such rows.")
     skipped["with an image that cannot be read"] += len(examples) - len(kept)
     return kept

@@ -94,16 +94,18 @@ class ExampleReader:
         """The column, or pattern of paths, for each role, and all the columns that make up a report."""
         found: dict[str, list[str]] = {}
         for role, given in asdict(self.columns).items():
-            trained = self.trained_on.get(role)
-            chosen = given or (trained if all(map(table.find, column_names([trained]))) else None)
-            names = _listed(chosen or table.find(*_USUAL_NAMES.get(role, ())))
+            trained, usual = self.trained_on.get(role), _USUAL_NAMES.get(role, ())
+            has_trained = (own := column_names([trained])) and all(map(table.find, own))
+            # Training's pattern of paths comes last, or it would pass over this table's own scans.
+            names = _listed(
+                given or (trained if has_trained else table.find(*usual) or (None if own else trained))
+            )
             is_path = role in ("image_column", "mask_column")
             found[role] = [
                 column_or_pattern(table, name) if is_path else table.column(name) for name in names
             ]
-        return self._checked(table, {role: next(iter(own), None) for role, own in found.items()}), list(
-            dict.fromkeys(found["text_column"])
-        )
+        first = {role: next(iter(columns), None) for role, columns in found.items()}
+        return self._checked(table, first), list(dict.fromkeys(found["text_column"]))
 
     def _checked(self, table: Table, names: dict[str, str | None]) -> dict[str, str | None]:
         if names["image_column"] and names["image_column"] == names["text_column"]:

@@ -63,6 +63,22 @@ def test_training(model, tmp_path):
     check_survives(tiny_runs.table(tmp_path / "start").parent, command, result)
 
 
+def test_replacing_a_run(model, tmp_path):
+    """At each moment the folder holds one run or the other, or the next command completes the exchange."""
+    table = tiny_runs.table(tmp_path / "start")
+    flags = {"model": model, "data": table, "save_strategy": "steps", "save_steps": 1}
+    assert tiny_runs.train(**flags, output_dir=table.parent / "o") == 0
+    assert tiny_runs.train(**flags, output_dir=tmp_path / "new", learning_rate=0.1) == 0
+    either = [(folder / ADAPTER).read_bytes() for folder in (table.parent / "o", tmp_path / "new")]
+
+    def command(folder, **how):
+        return train_words(**flags, output_dir=folder / "o", learning_rate=0.1, **how or {"overwrite": True})
+
+    for folder in killed_copies(table.parent, command):
+        assert kills.run(command(folder, resume_from_checkpoint="last"), folder)[0] == 0
+        assert (folder / "o" / ADAPTER).read_bytes() in either
+
+
 def test_embedding(tmp_path):
     def result(folder):
         store = FeatureStore(folder / "store")

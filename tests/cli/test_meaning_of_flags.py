@@ -35,6 +35,9 @@ def test_text_columns_join_and_patterns_name_scans_in_every_command(rows, tmp_pa
     assert generate(model="o", data="t.csv", out="p.jsonl") == 0
     assert read_jsonl(tmp_path / "p.jsonl")[0]["reference"] == f"FINDINGS: {NORMAL}\n\nIMPRESSION: Normal."
     assert ".png" not in (tmp_path / "o" / "dloss_run.json").read_text()
+    own = write_csv(tmp_path / "own.csv", [{"id": 0, "image": "gone.png"}])
+    assert generate(model="o", data=own, out="q.jsonl") == 1
+    assert not list(tmp_path.glob("*q.jsonl*"))
 
 
 def test_repeated_lists_add_up_and_a_repeated_setting_says_that_it_overrides():

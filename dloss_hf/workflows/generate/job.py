@@ -84,7 +84,11 @@ def generate(
         raise DlossError(f"{row['where']} is an organ row, but this model writes whole reports.")
     prompt.add_to(examples)
     work = work_folder(Path(out), run_file, options.base_model, saved.features)
-    loaded, collator, examples = _load(str(model), saved, examples, work, options, reader.skipped)
+    try:
+        loaded, collator, examples = _load(str(model), saved, examples, work, options, reader.skipped)
+    finally:
+        if not any(path.is_file() for path in work.parent.rglob("*")):
+            remove(work.parent)
     check_prompts(examples, collator.tokenizer)
     print(f"{chosen}{describe_skipped(reader.skipped)}", file=sys.stderr)
     written = _write_reports(loaded, collator, examples, options.decoding, work)
@@ -207,11 +211,7 @@ def _choose(rows: list[Example], saved: SavedRun, options: GenerateOptions) -> t
             "Every row is a training row, whose scores would flatter the model. Give a table of other "
             "scans, or ask for these with --split train.",
         )
-        which = (
-            "the test split"
-            if all(row["split"] == TEST for row in kept)
-            else "the rows that are not for training"
-        )
+        which = "the test split" if tested else "the rows that are not for training"
         which = f"{which} (--split all takes every row)" if len(kept) < len(rows) else "every row"
     elif options.split.casefold() == "all":
         kept, which = rows, "every row"

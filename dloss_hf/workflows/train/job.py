@@ -27,7 +27,7 @@ from dloss_hf.workflows.replacing import move_in, remove
 from dloss_hf.workflows.saved_run import SavedRun
 from dloss_hf.workflows.train.checks import check_arguments, failure_meaning
 from dloss_hf.workflows.train.config import RunConfig
-from dloss_hf.workflows.train.output_folder import StartingPoint, replace_run, starting_point
+from dloss_hf.workflows.train.output_folder import SAVING, StartingPoint, replace_run, starting_point
 from dloss_hf.workflows.train.resuming import base_sample, check_resume, settings_to_record
 from dloss_hf.workflows.train.trainer import CommandTrainer, writing_to
 from dloss_hf.workflows.training_data import TrainingData, check_prompts, read_training_data, token_counts
@@ -51,15 +51,7 @@ class PreparedRun:
                 on_main_process(arguments, lambda: remove(start.folder))  # an earlier try at replacing
             trainer.train(start.earlier and str(start.earlier))
         elif start.earlier:
-            trainer.state = TrainerState.load_from_json(start.earlier / STATE_FILE)
-            best = (
-                arguments.load_best_model_at_end
-                and not start.is_finished
-                and trainer.state.best_model_checkpoint
-            )
-            trainer._load_from_checkpoint(
-                str(start.earlier.with_name(Path(best).name) if best else start.earlier)
-            )
+            self._take_weights_of(start.earlier)
         if not start.is_finished:
             self._save()
         if start.folder != self.out:
@@ -69,9 +61,20 @@ class PreparedRun:
             with failure_meaning("The push to the Hub failed", f"The model is saved in {self.out}."):
                 trainer.push_to_hub()
 
+    def _take_weights_of(self, folder: Path) -> None:
+        """For a run that has taken all its steps."""
+        state = self.trainer.state = TrainerState.load_from_json(folder / STATE_FILE)
+        if (
+            self.trainer.args.load_best_model_at_end
+            and state.best_model_checkpoint
+            and not self.start.is_finished
+        ):
+            folder = folder.with_name(Path(state.best_model_checkpoint).name)
+        self.trainer._load_from_checkpoint(str(folder))
+
     def _save(self) -> None:
         """Beside the folder's files first, so that a kill or a full disk leaves no half of a model."""
-        scratch = self.start.folder / ".dloss-saving"
+        scratch = self.start.folder / SAVING
         with writing_to(self.start.folder):
             try:
                 self.trainer.save_model(str(scratch), _internal_call=True)  # The flag keeps it from pushing.

@@ -10,9 +10,10 @@ from dloss_hf.files.atomic import atomic_text
 from dloss_hf.files.errors import DlossError, require
 from dloss_hf.files.outputs import check_is_no_input
 from dloss_hf.training.checkpoints import STATE_FILE, last_whole_checkpoint, what_is_damaged
-from dloss_hf.workflows.replacing import REPLACEMENT, finish_moving, move_in
+from dloss_hf.workflows.replacing import REPLACEMENT, finish_moving, move_in, remove
 from dloss_hf.workflows.train.config import RunConfig
 
+SAVING = ".dloss-saving"
 _WEIGHTS = r"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
 _RUN_FILES = re.compile(
     rf"{_WEIGHTS}|checkpoint-\d+|training_args\.bin|chat_template\.\w+|additional_chat_templates"
@@ -43,7 +44,9 @@ def starting_point(config: RunConfig, arguments: TrainingArguments) -> StartingP
     models = [config.model.model, config.features.decoder, config.embedding.encoder]
     check_is_no_input(out, [*models, config.features.features, *(config.data.data or ())])
     require(not out.is_file(), f"{out} is a file. --output-dir takes a folder.")
-    finish_moving(out)
+    for place in (out, out / REPLACEMENT):  # what a kill may have left
+        finish_moving(place)
+        remove(place / SAVING)
     if config.data.overwrite:
         return StartingPoint(out / REPLACEMENT if run_files(out) else out)
     folder, checkpoint = out, None

@@ -27,6 +27,7 @@ _FIXED = (
 _FIXED_IN_RUN_FILE = ("prompt", "organs", "tile_images", "max_image_size", "features")
 # The optimizer's state holds the first five, and a resumed run has had its reading warm-up.
 _KEPT = ("learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon", "reading_warmup_steps")
+# These apply from the resume on. They are recorded so that a finished run can say that it keeps its own.
 _APPLIED = ("lr_scheduler_type", "warmup_steps", "lora_dropout", "feature_dropout", "max_report_tokens")
 _WAYS_ON = "Resume with the same, or start anew in another --output-dir or with --overwrite."
 
@@ -58,6 +59,8 @@ def check_resume(run: SavedRun, start: StartingPoint, config: RunConfig) -> Save
     earlier = SavedRun.load(folder / RUN_FILE)
     then = vars(earlier) | (earlier.settings or _first_release_settings(folder, config))
     now = vars(run) | run.settings
+    if earlier.features and run.features and not earlier.features["weights"]:
+        now["features"] = run.features | {"weights": None}  # The first release took no digest of a function.
     changes = {
         name: f"{name} {then[name]!r}, not {now[name]!r}"
         for name in (*_FIXED_IN_RUN_FILE, *run.settings)
