@@ -27,9 +27,14 @@ def split_into_organs(
     return rows
 
 
-def undescribed_organs(examples: Sequence[Example]) -> list[Example]:
-    """A row with no text for each organ that a scan's report leaves out and some other report describes."""
-    organs = dict.fromkeys(example["organ"] for example in examples)
+def seldom_described(examples: Sequence[Example]) -> list[str]:
+    """Organs that under half of the scans have a row for. Reports tend to name them only if abnormal."""
+    scans = len({example["id"] for example in examples})
+    return [organ for organ, rows in Counter(row["organ"] for row in examples).items() if 2 * rows < scans]
+
+
+def undescribed_organs(examples: Sequence[Example], organs: Sequence[str]) -> list[Example]:
+    """A row with no text for each of `organs` that a scan's report leaves out."""
     described = {(example["id"], example["organ"]) for example in examples}
     scans = {example["id"]: example for example in examples}
     return [

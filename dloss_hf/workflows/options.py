@@ -16,8 +16,8 @@ class DataOptions:
     data: list[str] | None = option(None, "a table of scans and reports; repeat it to pool several")
     concepts: str | None = option(None, "a bundled vocabulary (chest-xray, ...), a path or a Hub id")
     organ_rows: bool = option(False, "split each report into one example per organ")
-    undescribed_organs: Literal["skip", "empty"] = option(
-        "skip", "an organ that a report leaves out gets no row, or a row that teaches saying nothing"
+    undescribed_organs: Literal["auto", "skip", "empty"] = option(
+        "auto", "an organ that a report leaves out gets no row, or an empty one; auto: if most leave it out"
     )
     prompt: str | None = option(None, "the instruction; {name} quotes a column, {organ} the organ")
     validation_fraction: float = option(0.0, "share of training studies or patients to hold out")

@@ -8,7 +8,7 @@ from typing import Any, cast
 
 from dloss_hf.concepts.vocabulary import ConceptVocabulary, as_vocabulary
 from dloss_hf.data.examples import Example, ExampleLike, naming_row, short_hash
-from dloss_hf.data.organ_examples import split_into_organs, undescribed_organs
+from dloss_hf.data.organ_examples import seldom_described, split_into_organs, undescribed_organs
 from dloss_hf.data.prompt_template import PromptTemplate
 from dloss_hf.data.reader import ExampleReader, describe_skipped
 from dloss_hf.data.splits import TEST, TRAIN, VALIDATION, check_splits_are_apart, hold_out
@@ -43,12 +43,6 @@ class TrainingData:
             f"{unit}: {len(self.of(TRAIN)):,} to train on, {len(self.of(VALIDATION)):,} for validation. "
             f"Test rows set aside: {self.test_rows:,}.{describe_skipped(self.skipped)}"
         )
-
-    def seldom_described(self) -> list[str]:
-        """Organs that under half of the scans have a row for. Reports tend to name them only if abnormal."""
-        scans = len({example["id"] for example in self.of(TRAIN)})
-        rows = Counter(example.get("organ") for example in self.of(TRAIN))
-        return [organ for organ in self.organs if 2 * rows[organ] < scans]
 
     def check_has_training_rows(self) -> None:
         if not self.of(TRAIN):
@@ -87,11 +81,16 @@ def read_training_data(
     _check_one_kind_of_row(examples)
     by_organ = any("organ" in example for example in examples)
     require(
-        by_organ or options.undescribed_organs == "skip",
+        by_organ or options.undescribed_organs != "empty",
         "undescribed_organs applies to organ rows. Add --organ-rows.",
     )
     if by_organ and options.undescribed_organs == "empty":
-        examples += undescribed_organs(examples)
+        examples += undescribed_organs(examples, list(dict.fromkeys(row["organ"] for row in examples)))
+    elif by_organ and options.undescribed_organs == "auto":
+        # Taught only where they are named, these organs would always get a finding.
+        examples += undescribed_organs(
+            examples, seldom_described([row for row in examples if row["split"] == TRAIN])
+        )
     prompt = prompt or PromptTemplate(ORGAN_PROMPT if by_organ else REPORT_PROMPT)
     prompt.add_to(examples)
     data = TrainingData(

@@ -116,15 +116,15 @@ def test_reports_split_into_organ_rows_that_keep_their_split(rows, csv):
     assert data.examples[1]["prompt"] == "Write the findings for the pleura."
 
 
-def test_an_organ_that_reports_leave_out_is_named_or_taught_as_empty(rows, csv):
-    table = csv(rows[:3])
-    assert read(table, organ_rows=True).seldom_described() == ["pleura"]
-    data = read(table, organ_rows=True, undescribed_organs="empty")
+@pytest.mark.parametrize(
+    ("scans", "setting", "empty"),
+    [(3, "auto", ["000", "002"]), (3, "skip", []), (2, "auto", []), (2, "empty", ["000"])],
+)
+def test_an_organ_that_most_reports_leave_out_is_taught_as_empty(rows, csv, scans, setting, empty):
+    data = read(csv(rows[:scans]), organ_rows=True, undescribed_organs=setting)
     assert [row[:2] for row in column(data, "id", "organ", "text") if not row[2]] == [
-        ("000", "pleura"),
-        ("002", "pleura"),
+        (scan, "pleura") for scan in empty
     ]
-    assert data.seldom_described() == []
 
 
 def test_label_columns_are_found_by_study_and_cut_down_to_each_organ(rows, csv):

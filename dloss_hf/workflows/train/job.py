@@ -220,9 +220,8 @@ def _say_what_was_read(
     counts = token_counts(data.examples, "text", tokenizer)
     if cut := sum(count > saved.max_report_tokens for count in counts):
         say(arguments, f"{cut:,} reports are cut at {saved.max_report_tokens} tokens (--max-report-tokens).")
-    if seldom := data.seldom_described():
+    if empty := dict.fromkeys(example["organ"] for example in data.examples if not example["text"]):
         say(
             arguments,
-            f"Under half of the scans have a row for: {', '.join(seldom)}. If reports name those only when "
-            "abnormal, the model will always state a finding there. --undescribed-organs empty avoids that.",
+            f"Where a report leaves them out, the model learns to say nothing of: {', '.join(empty)}.",
         )
