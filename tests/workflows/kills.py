@@ -1,5 +1,6 @@
 """Commands in processes of their own, which are killed outright at a chosen use of a file."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -7,7 +8,9 @@ import sys
 
 _FILE_EVENTS = {"open", "os.rename", "os.remove", "os.rmdir", "os.mkdir"}
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["dloss_hf.workflows.train.job", "dloss_hf.workflows.generate.job", "peft"])
+_CONTEXT.set_forkserver_preload(
+    ["dloss_hf.workflows.train.job", "dloss_hf.workflows.generate.job", "dloss_hf.models.tiny"]
+)
 
 
 def run(words, folder, kill_at=0):
@@ -34,5 +37,6 @@ def _main(words, folder, kill_at, uses):
 
     huggingface_hub.constants.HF_HOME = os.path.join(folder, "home")
     store._SHARD_BYTES = 1  # as if the scans were large
+    gc.freeze()  # as in conftest.py
     sys.addaudithook(count)
     sys.exit(main(words))
