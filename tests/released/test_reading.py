@@ -1,4 +1,4 @@
-"""`reading-v2` holds the clause term's files from step 10 of a run on 320 drawn pictures of nodules."""
+"""`reading-v2` holds the clause term's files from step 15 of a run on 320 drawn pictures of nodules."""
 
 import shutil
 from pathlib import Path
@@ -20,6 +20,6 @@ def test_a_second_version_reading_resumes_whole(tmp_path, capsys):
 
     assert "By step 2 the model reads nodule. " in capsys.readouterr().out
     then, now = (load_file(f / "dloss_scores.safetensors") for f in (RELEASED, tmp_path / "checkpoint-2"))
-    assert (then["count"], now["count"]) == (160, 176)
+    assert (then["count"], now["count"]) == (240, 256)
     for name in ("with_image", "without_image", "stated", "keys"):
-        assert (now[name][:160] == then[name]).all()
+        assert (now[name][:240] == then[name]).all()
