@@ -48,9 +48,12 @@ def count_findings(images: list[DemoImage], findings: set[str]) -> list[int]:
 
 
 def run_demo(
-    folder: Path, *, steps: int, seed: int, studies: int = 2000
+    folder: Path, *, steps: int, seed: int, studies: int = 6000
 ) -> tuple[list[DemoImage], dict[str, Any]]:
-    """Trains on four fifths of `studies` and tests on the rest. Returns those, and the arms' comparison."""
+    """Trains on four fifths of `studies` and tests on the rest. Returns those, and the arms' comparison.
+
+    The default steps see each image once: only in its first epoch can a run learn which findings are read.
+    """
     if steps < 1 or not 0 <= seed < 2**32:
         raise DlossError("--steps must be at least 1, and --seed from 0 to 4294967295.")
     _claim(folder)
