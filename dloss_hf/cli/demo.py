@@ -15,7 +15,7 @@ def run(argv: list[str]) -> None:
     parser.add_argument(
         "--out", type=user_path, default="demo-output", metavar="DIR", help="default: demo-output"
     )
-    parser.add_argument("--steps", type=int, default=300, metavar="N", help="in each arm (default: 300)")
+    parser.add_argument("--steps", type=int, default=450, metavar="N", help="in each arm (default: 300)")
     parser.add_argument("--seed", type=int, default=0, help="of the data and the model (default: 0)")
     flags = parser.parse_args(argv)
 

@@ -165,7 +165,7 @@ def _trained_pass(passes: list[tuple[Any, list[LossCall]]], returned: Any) -> tu
         )
     trained = [own for own in passes if getattr(_logits(own[0]), "requires_grad", False)] or passes
     if len(trained) > 1:
-        trained = [own for own in trained if own[0] is returned]
+        trained = [own for own in trained if _logits(own[0]) is _logits(returned)]
     if len(trained) != 1:
         raise DlossError(
             f"Your compute_loss calls the model {len(passes)} times, and nothing says which pass Diagnostic "

@@ -13,6 +13,7 @@ FULL_PUSH_MARGIN = 0.05
 # In nats. Without it, rounding alone could separate the reports of a model that ignores its input.
 _TIE = 0.05
 _FEW_RIVALS = 0.2
+_LEAST_OWN_SHARE = 0.4
 
 
 @dataclass(frozen=True)
@@ -46,10 +47,10 @@ def judge(
         prompt = _auroc(without_image[:, finding], own, against, weight)
         return _auroc(score, own, against, weight) - (prompt if prompt > 0.5 + 2 * error else 0.5), error
 
-    def gain_over_rivals(finding: int, rivals: np.ndarray) -> tuple[float, float]:
+    def gain_over_rivals(finding: int, rivals: np.ndarray, slope: float = 1.0) -> tuple[float, float]:
         against = is_unstated[:, finding] & is_stated[:, rivals].any(axis=1)
         if against.sum() >= LEAST_REPORTS:
-            return gain(finding, lift[:, finding] - common, against)
+            return gain(finding, lift[:, finding] - slope * common, against)
         has_no_rival = against.sum() < _FEW_RIVALS * is_stated[:, finding].sum()
         return overall[finding] if has_no_rival else (0.0, 0.0)
 
@@ -62,9 +63,16 @@ def judge(
     for finding in sorted(overall, key=lambda finding: -gain_over_rivals(finding, everything)[0]):
         tests = overall[finding], gain_over_rivals(finding, push == 0)
         margin = min(value - standard_errors * error for value, error in tests)
-        push[finding] = np.clip(margin / FULL_PUSH_MARGIN, 0, 1)
+        # A finding that merely follows the common signal more steeply than the others do is not read.
+        slope = _slope(common[is_unstated[:, finding]], lift[is_unstated[:, finding], finding])
+        if gain_over_rivals(finding, push == 0, max(slope, 1.0))[0] > _LEAST_OWN_SHARE * tests[1][0]:
+            push[finding] = np.clip(margin / FULL_PUSH_MARGIN, 0, 1)
     gains = [min(overall[c][0], gain_over_rivals(c, everything)[0]) for c in overall]
     return Readability(push, 2 * float(np.average(gains, weights=counts[list(overall)])) if gains else None)
+
+
+def _slope(x: np.ndarray, y: np.ndarray) -> float:
+    return float(np.cov(x, y)[0, 1] / max(x.var(ddof=1), _TIE**2))
 
 
 def _auroc(score: np.ndarray, stated: np.ndarray, against: np.ndarray, weight: np.ndarray) -> float:

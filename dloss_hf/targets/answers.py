@@ -59,6 +59,7 @@ class AnswerFinder:
     def __init__(self, processing: Any, text: TokenText, response_template: str | None) -> None:
         self._text = text
         self._markers = find_chat_markers(processing, text, response_template)
+        self.ends_any_text = text.tokenizer("a")["input_ids"][-1] in self._markers.stop_ids  # as T5's does
         self.image_ids = _image_ids(processing, text)
 
     def find(

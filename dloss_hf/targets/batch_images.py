@@ -2,11 +2,12 @@
 
 import hashlib
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 
 _IMAGE_KEY = re.compile("pixel|image|video|feature|volume")
@@ -36,26 +37,39 @@ def with_blank_images(batch: Mapping[str, Any]) -> dict[str, Any]:
 def _blank(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return type(value)(map(_blank, value))
+    if isinstance(value, Mapping):
+        return with_blank_images(value)
+    if isinstance(value, Image.Image):
+        return Image.new(value.mode, value.size, "gray")
     if not _holds_pixels(value):
         return value
+    if isinstance(value, np.ndarray):
+        return _blank(torch.tensor(value)).numpy()
     blank = torch.full_like(value, _GREY if value.is_floating_point() else 128)
     if value.ndim < 5:
         return blank
-    return blank * value.flatten(2).any(dim=2).bool().view(*value.shape[:2], *[1] * (value.ndim - 2))
+    is_picture = value.flatten(2).any(dim=2).bool()  # [B, pictures]: the others pad a row
+    return blank * is_picture.view(*is_picture.shape, *[1] * (value.ndim - 2))
 
 
 def _holds_pixels(value: Any) -> bool:
-    return torch.is_tensor(value) and value.ndim > 1 and (value.is_floating_point() or value.itemsize == 1)
+    is_array = isinstance(value, Tensor | np.ndarray) and value.ndim > 1
+    return is_array and ("float" in str(value.dtype) or "uint8" in str(value.dtype))
 
 
 def image_digests(batch: Mapping[str, Any], image_tokens: Sequence[int]) -> list[bytes]:
     """A digest of each example's images. `image_tokens` counts each example's placeholders."""
     digests = [hashlib.sha256() for _ in image_tokens]
     for images in image_entries(batch).values():
-        if isinstance(images, list | tuple) or _holds_pixels(images):
-            for digest, own in zip(digests, _split(images, image_tokens), strict=True):
-                for part in [own] if torch.is_tensor(own) else filter(torch.is_tensor, own):
-                    digest.update(_without_padding(part))
+        if isinstance(images, Mapping):
+            parts: Any = [[own] for own in image_digests(images, image_tokens)]
+        elif isinstance(images, list | tuple) or _holds_pixels(images):
+            parts = map(_pixel_bytes, _split(images, image_tokens))
+        else:
+            continue
+        for digest, own in zip(digests, parts, strict=True):
+            for part in own:
+                digest.update(part)
     return [digest.digest() for digest in digests]
 
 
@@ -71,6 +85,13 @@ def _split(images: Any, image_tokens: Sequence[int]) -> list[Any]:
     return [images[stop - count : stop] for count, stop in zip(counts, np.cumsum(counts), strict=True)]
 
 
-def _without_padding(pixels: Tensor) -> Any:
-    values = pixels.detach().cpu().float().contiguous().numpy().ravel()
-    return values[: len(values) - int(np.argmax(values[::-1] != 0))] if len(values) else b""
+def _pixel_bytes(images: Any) -> Iterator[Any]:
+    """Without the zeros that pad them, which depend on the rest of the batch."""
+    if isinstance(images, list | tuple):
+        for part in images:
+            yield from _pixel_bytes(part)
+    elif isinstance(images, Image.Image):
+        yield images.tobytes()
+    elif _holds_pixels(images) and len(images):
+        values = np.ravel(images.detach().cpu().float().numpy() if isinstance(images, Tensor) else images)
+        yield values[: len(values) - int(np.argmax(values[::-1] != 0))]

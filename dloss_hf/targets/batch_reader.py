@@ -15,7 +15,7 @@ from dloss_hf.loss.config import DiagnosticLossConfig
 from dloss_hf.loss.target_batch import IGNORE_INDEX
 from dloss_hf.targets.answers import Answer, AnswerFinder
 from dloss_hf.targets.batch_images import image_digests, image_entries
-from dloss_hf.targets.report_targets import ReportTargets, report_targets
+from dloss_hf.targets.report_targets import ReportTargets, report_targets, whole_sentences
 from dloss_hf.targets.row_columns import RowColumns, read_row_columns
 from dloss_hf.targets.token_text import TokenText, require_tokenizer
 from dloss_hf.targets.unmarked_prompts import holds_prompt
@@ -76,7 +76,15 @@ class BatchReader:
             answers = self._finder.find(ids[row, span], labelled[row, span], images, span.start)
             if len(answers) > 1 and (columns.supported is not None or columns.unsupported is not None):
                 answers = [_merged(answers)]
-            has_prompt = any(map(holds_prompt, answers))
+            if (
+                answers
+                and self._finder.ends_any_text
+                and answers[-1].ending.stop - span.start == labels.shape[1]
+            ):
+                # Such a tokenizer truncates first and ends the text afterwards.
+                last = answers[-1]
+                answers[-1] = replace(last, is_cut=whole_sentences(last.text, self._vocabulary) != last.text)
+            has_prompt = bool(is_aligned) and any(map(holds_prompt, answers))
             for answer in answers:
                 text = "" if has_prompt else answer.text
                 targets = report_targets(text, columns, self._vocabulary, self._rules, answer.is_cut)

@@ -15,7 +15,7 @@ from dloss_hf.targets.batch_reader import BatchReader, BatchReport
 from dloss_hf.targets.row_columns import without_loss_columns
 from dloss_hf.targets.target_encoder import TargetEncoder
 from dloss_hf.targets.token_map import ConceptTokenizerMap
-from dloss_hf.targets.unmarked_prompts import refuse_prompts_in_labels
+from dloss_hf.targets.unmarked_prompts import count_shared_openings, refuse_prompts_in_labels
 
 _OWN_ATTRIBUTES = ("collator", "processing_class", "config", "token_map")
 
@@ -78,12 +78,18 @@ class DiagnosticDataCollator:
             self._check_readable(reports)
         return batch
 
-    def _check_readable(self, reports: Sequence[BatchReport]) -> None:
-        """Refuses data that the tagger would misread, judging by the first batch or a trainer's sample."""
+    def _check_readable(self, reports: Sequence[BatchReport], is_sample: bool = False) -> None:
+        """Refuses data that the tagger would misread, judging by a trainer's sample or the first batch."""
         if self.config.needs_targets:
-            refuse_prompts_in_labels(sum(r.has_prompt for r in reports), sum(bool(r.answer) for r in reports))
+            vocabulary, answers = self.token_map.vocabulary, [r.answer for r in reports if r.answer]
+            prompted = count_shared_openings(answers, vocabulary) if is_sample else 0
+            refuse_prompts_in_labels(prompted or sum(report.has_prompt for report in reports), len(answers))
             tagged = [report.answer.text for report in reports if report.answer and report.is_tagged]
-            if message := self.token_map.vocabulary.language_warning(tagged):
+            # Each new worker judges its own first batch, where one odd row must not end a run.
+            is_clear = is_sample or 2 * sum(bool(vocabulary.language_warning([t])) for t in tagged) > len(
+                tagged
+            )
+            if is_clear and (message := vocabulary.language_warning(tagged)):
                 raise DlossError(message)
         self._is_checked = True
 

@@ -12,7 +12,7 @@ from dloss_hf.targets.answers import Span
 from dloss_hf.targets.distinctive import Concept
 from dloss_hf.targets.row_columns import RowColumns, WeightedConcepts
 
-_SENTENCE_END = re.compile(r"[.!\N{IDEOGRAPHIC FULL STOP}]\s*$")
+_SENTENCE_END = re.compile(r"\D[.!\N{IDEOGRAPHIC FULL STOP}]\s*$")
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ def report_targets(
     if columns.supported == {} and columns.unsupported == {}:
         return ReportTargets()
     organ, as_published = columns.organ, rules == "paper"
-    text = _whole_sentences(text, vocabulary) if is_cut else text
+    text = whole_sentences(text, vocabulary) if is_cut else text
     is_misread = columns.supported is None and vocabulary.language_warning([text])
     mentions = [] if is_misread else [m for m in vocabulary.tag(text, organ) if organ in (None, m.organ)]
     # An organ's flag says whether it is normal, even in words that the vocabulary lacks.
@@ -85,9 +85,12 @@ def report_targets(
     return ReportTargets(supported, unsupported, grounded, clauses, only_within, unstated, comparisons)
 
 
-def _whole_sentences(text: str, vocabulary: ConceptVocabulary) -> str:
+def whole_sentences(text: str, vocabulary: ConceptVocabulary) -> str:
+    """`text` without a last sentence that may go on, as after "is", "Dr." or the "1." of "1.5 cm"."""
+    if _SENTENCE_END.search(text) and sentence_spans(f"{text} The", vocabulary.rules)[-1][0] >= len(text):
+        return text
     sentences = sentence_spans(text, vocabulary.rules)
-    return text[: sentences[-1][0]] if sentences and not _SENTENCE_END.search(text) else text
+    return text[: sentences[-1][0]] if sentences else text
 
 
 def _concept(mention: Mention) -> Concept:

@@ -57,6 +57,10 @@ class ClauseGate:
         self.reading, self.is_measuring, self._reader = reading, False, _PROJECTOR
         self._set_push([push.get("/".join(concept), 0.0) for concept in self._concepts])
 
+    def measure_again(self) -> None:
+        """For the first epoch on another data set."""
+        self.is_measuring = self._reader != _PROJECTOR
+
     def forget_step(self) -> None:
         self._step_usual = torch.zeros_like(self._usual)
         self._step_scores: list[StudyScores] = []

@@ -32,20 +32,29 @@ class Monitor:
         self._record_evaluated: Callable[[dict[str, Tensor]], None] | None = None
         self._has_targets = self._has_warned = False
         self._reports_seen = 0.0
+        self._trained: tuple[Any, Any] | None = None  # the last run's model and data set
 
-    def begin(self, setup: Setup, checkpoint: Path | None, has_targets: bool, is_new_model: bool) -> None:
+    def begin(
+        self, setup: Setup, checkpoint: Path | None, has_targets: bool, dataset: Any, is_new_model: bool
+    ) -> None:
+        last, self._trained = self._trained, (setup.bare_model, dataset)
+        is_new_model |= last is not None and last[0] is not setup.bare_model
         self._sums, self._due, self._reports_seen = {}, {}, 0.0
         self._has_targets, self._has_warned = has_targets, False
         if not setup.config.lambda_grounding:
             self.gate = None
         elif self.gate and self.gate.vocabulary == setup.concepts and not (checkpoint or is_new_model):
             self.gate.forget_step()  # The rest stays: this model has been fitted to the rows in the table.
+            if last and last[1] is not dataset:
+                self.gate.measure_again()
         else:
             self.gate = ClauseGate(setup.concepts, setup.args.device)
             if checkpoint:
                 self.gate.resume(checkpoint)
             if left_out := getattr(getattr(setup.bare_model, "config", None), "left_out_reading", None):
                 self.gate.adopt(**left_out)
+            elif setup.config.clause_waits and not (self.gate.is_measuring or any(self.gate.push)):
+                setup.say("The checkpoint is past its first epoch with no finding read, so none is pushed.")
 
     def record(
         self,

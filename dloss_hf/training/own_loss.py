@@ -9,7 +9,6 @@ from torch.overrides import TorchFunctionMode
 
 from dloss_hf.files.errors import DlossError
 
-_SCALING = frozenset({"mul", "rmul", "imul", "div", "truediv", "itruediv", "floordiv"})
 _IF_A_MEAN = "if it is a compute_loss that returns a mean, set trainer.model_accepts_loss_kwargs = False"
 
 
@@ -25,9 +24,10 @@ class _Arithmetic(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         self.uses_count |= any(value is self._num_items for value in (*args, *(kwargs or {}).values()))
-        if getattr(func, "__name__", "").strip("_") in _SCALING and len(args) == 2:
-            is_scalar = isinstance(args[0], Tensor) and args[0].numel() == 1
-            self.uses_processes |= is_scalar and type(args[1]) in (int, float) and args[1] == self._processes
+        if len(args) == 2 and type(args[1]) in (int, float) and args[1] == self._processes:
+            name = getattr(func, "__name__", "").strip("_")
+            multiplies_loss = name in ("mul", "rmul", "imul") and args[0].numel() == 1
+            self.uses_processes |= multiplies_loss or ("div" in name and args[0] is self._num_items)
         return func(*args, **(kwargs or {}))
 
 

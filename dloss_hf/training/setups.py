@@ -67,6 +67,11 @@ def is_users_own(method: Any) -> bool:
     return method.__module__.partition(".")[0] not in ("transformers", "trl")
 
 
+def is_cross_entropy(compute_loss: Any) -> bool:
+    """Whether ours can stand in for it. TRL's other trainers have losses of their own."""
+    return compute_loss.__module__ in ("transformers.trainer", "trl.trainer.sft_trainer")
+
+
 def check_transformers() -> None:
     if Version(transformers.__version__).release < Version(OLDEST_TRANSFORMERS).release:
         raise DlossError(

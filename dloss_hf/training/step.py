@@ -1,7 +1,7 @@
 """From a batch to its loss: cross-entropy and Diagnostic Loss from one forward pass, scaled exactly."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -41,7 +41,7 @@ class LossStep:
         self.head: ModelHead | None = None
         self._monitor = monitor
         self._held: HeldTargets | None = None
-        self._is_scale_checked = False
+        self._checked_splits: set[tuple[bool, bool]] = set()  # over micro-batches, and over processes
 
     @contextmanager
     def holding_targets(self, inputs: Mapping[str, Any]) -> Iterator[tuple[HeldTargets, dict[str, Any]]]:
@@ -127,11 +127,14 @@ class LossStep:
     @contextmanager
     def _checking_scale(self, setup: Setup, window: Window, num_items: Any) -> Iterator[None]:
         processes = window.processes if setup.args.average_tokens_across_devices else 1
-        is_due = not (self._is_scale_checked or window.trainer_divides) and torch.is_tensor(num_items)
-        is_due = is_due and window.micro_batches * processes > 1
-        with requiring_exact_scale(num_items, window.micro_batches, processes) if is_due else nullcontext():
+        split = window.micro_batches > 1, processes > 1
+        is_due = any(split) and split not in self._checked_splits and not window.trainer_divides
+        if not (is_due and torch.is_tensor(num_items)):
             yield
-        self._is_scale_checked |= is_due  # Not reached after a refusal, so the next `train` checks again.
+            return
+        with requiring_exact_scale(num_items, window.micro_batches, processes):
+            yield
+        self._checked_splits.add(split)  # Not reached after a refusal, so the next `train` checks again.
 
     # TRL's step replaces the rest.
 

@@ -86,7 +86,7 @@ class Survey:
             )
         if not config.needs_targets or not size:
             return
-        self._collator._check_readable(self._reports)
+        self._collator._check_readable(self._reports, is_sample=True)
         if cut := sum(answer.is_cut for answer in answers):
             _warn(
                 f"{cut} of {len(answers)} sampled reports have no end token, so they count as cut: they "

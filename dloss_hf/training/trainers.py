@@ -21,7 +21,13 @@ from dloss_hf.training.data import DataSetup, PruningCollator, is_tokenised
 from dloss_hf.training.model_card import write_model_card
 from dloss_hf.training.monitor import Monitor, stock_objective
 from dloss_hf.training.restoring import restore_weights
-from dloss_hf.training.setups import Setup, check_parallelism, check_transformers, is_users_own
+from dloss_hf.training.setups import (
+    Setup,
+    check_parallelism,
+    check_transformers,
+    is_cross_entropy,
+    is_users_own,
+)
 from dloss_hf.training.sft import SftStep, check_packing, is_sft_trainer
 from dloss_hf.training.step import LossStep
 from dloss_hf.training.window import WINDOW_KEY, attach_window
@@ -93,7 +99,7 @@ class DiagnosticTrainerMixin(_Base):
         super().__init__(*args, **kwargs)
         check_parallelism(self)
         step = LossStep(monitor := Monitor())
-        if is_sft_trainer(self) and not (self.compute_loss_func or is_users_own(super().compute_loss)):
+        if is_sft_trainer(self) and is_cross_entropy(super().compute_loss) and not self.compute_loss_func:
             step = SftStep(monitor, self.router_aux_loss_coef if self.aux_loss_enabled else None)
         data = DataSetup(self.processing_class, self.data_collator, self.model)
         self._dloss = _Helpers(data, step, monitor, diagnostic_config is not None)
@@ -114,7 +120,9 @@ class DiagnosticTrainerMixin(_Base):
         collator = self._get_collator_with_removed_columns(self.data_collator)
         has_targets = own.data.survey(setup, self.train_dataset, collator)
         own.step.head = None  # Adapters may have been added since the model was last probed.
-        own.monitor.begin(setup, folder, has_targets, is_new_model=self.model_init is not None)
+        own.monitor.begin(
+            setup, folder, has_targets, self.train_dataset, is_new_model=self.model_init is not None
+        )
         result = super().train(folder and str(folder), *args, **kwargs)
         own.monitor.end(setup)
         return result
@@ -201,7 +209,7 @@ class DiagnosticTrainerMixin(_Base):
                 model, inputs, return_outputs=return_outputs, num_items_in_batch=num_items_in_batch
             )
 
-        own = own_loss if self.compute_loss_func or is_users_own(inherited) else None
+        own = own_loss if self.compute_loss_func or not is_cross_entropy(inherited) else None
         return self._dloss.step.loss(Setup.of(self), model, inputs, return_outputs, num_items_in_batch, own)
 
     # The log

@@ -34,6 +34,16 @@ def test_only_what_the_image_tells_from_the_other_findings_is_read(seed):
     assert read(drift + noise + stated, drift, stated) == list(range(FINDINGS))
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_one_graded_score_of_abnormality_is_no_reading_whatever_its_slope_for_each_finding(seed):
+    generator = np.random.default_rng(seed)
+    stated = (generator.random((6000, 12)) < 0.1).astype(np.int8)
+    lift = stated.sum(axis=1, keepdims=True) * np.linspace(1.5, 0.5, 12) + generator.normal(
+        0, 0.3, stated.shape
+    )
+    assert read(lift, np.zeros_like(lift), stated) == []
+
+
 @pytest.mark.parametrize("share", [1, 0.5])
 @pytest.mark.parametrize("with_a_picture", [0.5, 1, 2])
 def test_a_prompt_that_gives_findings_away_is_no_reading_even_if_a_blank_picture_damps_it(

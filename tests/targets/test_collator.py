@@ -239,6 +239,20 @@ def test_wherever_a_report_is_cut_it_teaches_nothing_that_the_whole_denies(confi
         assert not reading.texts(UNSUPPORTED)
 
 
+@pytest.mark.parametrize(
+    "text", ["The effusion that measured 1.", "The effusion reported by Dr.", "Effusion is"]
+)
+def test_a_cut_report_ends_no_sentence_at_any_full_stop(text):
+    assert not Reading(load(SMOLLM).encode(text)).texts(SUPPORTED)
+
+
+@pytest.mark.parametrize("name", [name for name in NAMES if "t5" in name or "bert" in name])
+def test_a_tokenizer_that_ends_what_it_has_truncated_does_not_hide_the_cut(name):
+    text = "The heart is normal. Effusion is"
+    ids = load(name)(f"{text} not seen.", truncation=True, max_length=len(ended(text, name)))["input_ids"]
+    assert not Reading(ids, name=name).targets["term"].any()
+
+
 def test_an_end_token_ends_a_report_even_if_its_label_is_masked():
     ids = ended(REPORT)
     collator = DiagnosticDataCollator(pad_rows, load(SMOLLM), CHEST)
@@ -268,6 +282,7 @@ def test_markup_reads_as_the_clean_text_does(text):
         "Describe this X-ray of an effusion.\n",
         "Is there an effusion? Findings:",
         "[INST] effusion [/INST]",
+        "Evaluate this chest X-ray for effusion.",
     ],
 )
 def test_an_unmarked_prompt_in_the_labels_is_refused_or_if_it_is_rare_gives_no_target(prompt):
@@ -285,6 +300,7 @@ def test_an_unmarked_prompt_in_the_labels_is_refused_or_if_it_is_rare_gives_no_t
     "text",
     [
         "Report: There is an effusion.",
+        "INDICATION: pneumonia? FINDINGS: There is an effusion.",
         "INDICATION: Cough, pneumonia? Evaluate for change.\nFINDINGS: There is an effusion.",
         "The effusion described before is small. A lateral view would provide a better look.",
     ],

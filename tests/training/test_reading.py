@@ -99,6 +99,9 @@ def test_training_again_does_not_take_old_rows_for_new(tmp_path):
     trainer.train()
     trainer.train()
     assert trainer._dloss.monitor.gate.table.count == 32
+    trainer.train_dataset = drawn.rows(16, seed=1)
+    trainer.train()
+    assert trainer._dloss.monitor.gate.table.count == 48
 
 
 def test_a_run_too_short_to_measure_says_so_and_evaluation_does_not_wait(tmp_path):

@@ -112,6 +112,19 @@ def test_a_prompt_in_the_labels_that_nothing_marks_is_refused_until_a_template_d
     assert marked.state.log_history[0]["dloss_coverage"] == 6 / 8
 
 
+def test_an_opening_that_states_one_finding_in_every_row_is_taken_for_a_prompt(tmp_path):
+    ids = [families.tokenizer().encode(f"A case of pneumonia. {text}<end>") for text in families.REPORTS]
+    given = {"train_dataset": [{"input_ids": own, "labels": own} for own in ids]}
+    given["data_collator"] = hf.DataCollatorForSeq2Seq(families.tokenizer())
+    with pytest.raises(DlossError, match="response_template"):
+        runs.trainer(families.build("llama"), tmp_path, given=given).train()
+
+
+def test_the_loss_of_another_trl_trainer_is_kept(tmp_path, monkeypatch):
+    monkeypatch.setattr(OwnLoss.compute_loss, "__module__", "trl.experimental.gkd.gkd_trainer")
+    test_a_users_own_loss_is_kept_and_ours_is_added("subclass", tmp_path)
+
+
 @pytest.mark.parametrize("has_gradient", [False, True])
 def test_of_two_passes_in_a_users_loss_the_trained_one_gets_the_terms(has_gradient, tmp_path):
     class Twice(hf.Trainer):

@@ -24,6 +24,7 @@ ARMS = {"Cross-entropy": "cross-entropy", "DLoss": "default"}
 PAGE = "comparison.html"
 
 _CONCEPTS = "chest-xray"
+_MOST_TESTED = 800
 _MARKER = "dloss_demo.json"
 _OWN_FOLDERS = ("generated-data", "untrained-model", *ARMS.values())
 
@@ -48,17 +49,18 @@ def count_findings(images: list[DemoImage], findings: set[str]) -> list[int]:
 
 
 def run_demo(
-    folder: Path, *, steps: int, seed: int, studies: int = 6000
+    folder: Path, *, steps: int, seed: int, studies: int = 8000
 ) -> tuple[list[DemoImage], dict[str, Any]]:
-    """Trains on four fifths of `studies` and tests on the rest. Returns those, and the arms' comparison.
+    """Tests on some of `studies` and trains on the rest. Returns those, and the arms' comparison.
 
     The default steps see each image once: only in its first epoch can a run learn which findings are read.
     """
     if steps < 1 or not 0 <= seed < 2**32:
         raise DlossError("--steps must be at least 1, and --seed from 0 to 4294967295.")
     _claim(folder)
+    tested = min(studies // 5, _MOST_TESTED)
     table = folder / "generated-data" / "reports.jsonl"
-    write_jsonl(table, draw_studies(table.parent, train=studies - studies // 5, test=studies // 5, seed=seed))
+    write_jsonl(table, draw_studies(table.parent, train=studies - tested, test=tested, seed=seed))
     save_model_for_drawings(folder / "untrained-model", seed)
     shared = {
         "model": folder / "untrained-model",
