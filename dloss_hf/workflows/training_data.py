@@ -15,7 +15,7 @@ from dloss_hf.data.splits import TEST, TRAIN, VALIDATION, check_splits_are_apart
 from dloss_hf.files.errors import DlossError, require
 from dloss_hf.models.prompts import ORGAN_PROMPT, REPORT_PROMPT, control_token_ids
 from dloss_hf.targets.label_files import LabelFile
-from dloss_hf.targets.row_columns import ROW_COLUMNS, read_row_columns
+from dloss_hf.targets.row_columns import read_row_columns
 from dloss_hf.workflows.options import Columns, DataOptions
 
 
@@ -107,7 +107,9 @@ def read_training_data(
 
 
 def _digest(examples: Sequence[ExampleLike]) -> str:
-    taught = ("label_ids", "split", "text", "quoted", *ROW_COLUMNS)
+    # Checkpoints hold this hash, so the list is spelt out and must not change.
+    taught: tuple[str, ...] = ("label_ids", "split", "text", "quoted", "organ", "supported", "unsupported")
+    taught += ("supported_weights", "unsupported_weights", "sample_weight")
     return short_hash(
         [short_hash([*map(row.get, taught), *map(basename, row["images"])]) for row in examples]
     )
