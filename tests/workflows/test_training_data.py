@@ -10,6 +10,7 @@ from PIL import Image
 from dloss_hf import ConceptVocabulary, DlossError
 from dloss_hf.data.organ_examples import assemble_report, split_into_organs
 from dloss_hf.files.tables import write_jsonl
+from dloss_hf.targets.report_targets import report_targets
 from dloss_hf.targets.row_columns import read_row_columns
 from dloss_hf.workflows.train.config import RunConfig
 from dloss_hf.workflows.training_data import read_training_data
@@ -256,5 +257,9 @@ def test_an_abnormal_organ_without_a_concept_is_not_taught_as_normal():
         "text": "The liver is normal in size but shows capsular retraction. The spleen is normal.",
         "where": "",
     }
-    rows = split_into_organs([report], ConceptVocabulary.from_pretrained("abdominal-ct"), Counter())
-    assert {row["organ"]: row.get("supported") for row in rows} == {"liver": [], "spleen": None}
+    vocabulary = ConceptVocabulary.from_pretrained("abdominal-ct")
+    taught = [
+        report_targets(row["text"], read_row_columns(row, vocabulary), vocabulary, "reference").supported
+        for row in split_into_organs([report], vocabulary, Counter())
+    ]
+    assert taught == [{}, {("spleen", "normal"): 1}]
