@@ -34,7 +34,7 @@ class _Pass:
     def __init__(self, plan: HeadPlan, labels: Tensor, targets: TargetBatch, statistics: bool) -> None:
         self.plan, self.statistics = plan, statistics
         self.labels = predicted_labels(labels, plan.shifted)
-        self.scored = find_scored_positions(self.labels, targets)
+        self.scored = find_scored_positions(self.labels, targets, targets["grounding_column"])
         self.scores: Scores | None = None
         self.calls: list[LossCall] = []
 

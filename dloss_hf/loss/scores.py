@@ -55,8 +55,13 @@ def predicted_labels(labels: Tensor, shifted: bool) -> Tensor:
     return labels
 
 
-def find_scored_positions(labels: Tensor, targets: TargetBatch) -> ScoredPositions:
-    """`labels` is [B, T], from `predicted_labels`. This holds the micro-batch's one host sync."""
+def find_scored_positions(
+    labels: Tensor, targets: TargetBatch, measured: Tensor | None = None
+) -> ScoredPositions:
+    """`labels` is [B, T], from `predicted_labels`. This holds the micro-batch's one host sync.
+
+    `measured` [B, A] are further columns to score, with 0 for none.
+    """
     positions = targets["positions"]
     batch, slots, length = positions.shape
     if labels.shape != (batch, length):
@@ -67,8 +72,9 @@ def find_scored_positions(labels: Tensor, targets: TargetBatch) -> ScoredPositio
     labelled = labels != IGNORE_INDEX
     is_grounding = (targets["term"] == Term.GROUNDING)[:, :, None]
     positions = positions & (labelled[:, None] | is_grounding)
-    measured = targets["grounding_column"]
-    scored = labelled | positions.any(dim=1) | torch.zeros_like(labelled).scatter(1, measured, measured > 0)
+    scored = labelled | positions.any(dim=1)
+    if measured is not None:
+        scored |= torch.zeros_like(scored).scatter(1, measured, measured > 0)
 
     spans, sizes = positions.count_nonzero(dim=2), (targets["ids"] >= 0).sum(dim=2)
     counts = torch.stack([labelled.sum(), scored.sum(), spans.sum(), (spans * sizes).sum()]).tolist()

@@ -20,7 +20,6 @@ def random_case(seed, vocabulary=None):
         "weight": torch.rand(batch, slots) * (term > 0),
         "token_weight": torch.rand(batch, length).round() * 2,
         "label_weight": torch.ones(batch, length),
-        "grounding_column": torch.zeros(batch, 1, dtype=torch.long),
         "examples": (term > 0).any(dim=1).long(),
     }
     return 3 * torch.randn(batch, length, vocabulary), labels, targets
