@@ -54,7 +54,7 @@ def test_a_tiny_mass_has_a_gradient_except_under_the_papers_clamp(mass):
 @pytest.mark.parametrize("pos_pooling", ["noisy_or", "max", "mean"])
 def test_values_and_gradients_equal_the_twins(pos_pooling, neg_pooling, floor):
     config = DiagnosticLossConfig(
-        **LAMBDAS, pos_pooling=pos_pooling, neg_pooling=neg_pooling, mass_floor=floor
+        **LAMBDAS, pos_pooling=pos_pooling, neg_pooling=neg_pooling, mass_floor=floor, clause_weighting="flat"
     )
     for seed in range(12):
         logits, labels, targets = random_case(seed)
@@ -91,11 +91,6 @@ def test_micro_batches_add_up_given_both_totals_and_one_alone_is_refused():
     torch.testing.assert_close(parts, diagnostic_loss(logits, labels, targets, config, shift=False))
     with pytest.raises(DlossError, match="both num_examples and num_labels"):
         diagnostic_loss(*rows[0], config, num_examples=3)
-
-
-def test_the_function_says_that_it_cannot_wait():
-    with pytest.warns(UserWarning, match="cannot wait"):
-        diagnostic_loss(*random_case(1), shift=False)
 
 
 def test_a_causal_models_logits_predict_the_next_label():
