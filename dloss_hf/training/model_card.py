@@ -18,7 +18,7 @@ _TAGS = ("dloss-hf", "diagnostic-loss", "radiology", "report-generation")
 _TIMINGS = ("runtime", "per_second", "preparation_time", "flos", "grad_norm", "learning_rate")
 _CITATION = """```bibtex
 @misc{kolton2026diagnostic,
-  title = {Diagnostic Loss: Asymmetric Supervision for Radiology BatchReport Generation},
+  title = {Diagnostic Loss: Asymmetric Supervision for Radiology Report Generation},
   author = {Kolton and others},
   year = {2026},
   eprint = {2610.30980},
