@@ -62,15 +62,8 @@ def report_targets(
     if unsupported is None:
         spared = set(supported) if as_published else {*supported, *map(_concept, mentions)}
         ill = {organ} if abnormal else {owner for owner, _ in findings if organ or not as_published}
-        unsupported = {
-            concept: 1.0
-            for concept in ([] if is_cut else scope)
-            if (
-                concept[0] in ill and concept not in supported
-                if concept[1] == NORMAL
-                else concept not in spared
-            )
-        }
+        denied = (c for c in scope if (c[0] in ill if c[1] == NORMAL else c not in spared))
+        unsupported = {} if is_cut else {concept: 1.0 for concept in denied if concept not in supported}
     only_within = {}
     if organ is None and not as_published and findings:
         only_within = {c: abnormal_sentences.get(c[0], []) for c in unsupported if c[1] == NORMAL}

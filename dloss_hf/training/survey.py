@@ -109,14 +109,11 @@ class Survey:
         )
         commonest = sorted(stated.items(), key=lambda item: (-item[1], item[0]))[:6]
         clashes = sum(bool(self._collator._encoder.ids_on_both_sides(report)) for report in self._reports)
+        shared = f"In {clashes} rows a stated and an unstated finding share a token, which is not penalised."
         return [
             f"{self._with_target} of {len(self._reports)} sampled rows have a target in {vocabulary.name!r}.",
             f"Commonest concepts: {', '.join(f'{name} ({count})' for name, count in commonest) or 'none'}.",
-            *[
-                f"In {clashes} rows a stated finding shares a token with an unstated one. That token is not "
-                "penalised there."
-            ]
-            * bool(clashes),
+            *([shared] if clashes else []),
             _span_line(self._answers),
             *describe_terms(self._collator.config, self._answers),
         ]
