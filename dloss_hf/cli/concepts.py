@@ -116,7 +116,8 @@ def _show(flags: argparse.Namespace, vocabulary: ConceptVocabulary, corpus: Corp
         _print_agreement(agreement, flags.disagreements)
     elif corpus:
         print(f"\nFrequent wording that no concept covers, in {len(sample):,} reports (see `concepts mine`):")
-        found = mine_phrases(sample, vocabulary, top=_SHOWN_PHRASES)
+        # Copies of one report count once, or a patient's name could pass for frequent wording.
+        found = mine_phrases(dict.fromkeys(sample), vocabulary, top=_SHOWN_PHRASES)
         for organ in [organ for organ in found if organ in (*organs, UNPLACED)]:
             print(f"  {organ}: " + ", ".join(f"{phrase} ({n:,})" for phrase, n in found[organ].items()))
 

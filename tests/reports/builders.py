@@ -22,7 +22,8 @@ def run(*words):
 
 
 def prepare(source, out, *flags, concepts="abdominal-ct"):
-    return run("prepare", source, "--concepts", concepts, "--out", out, *flags)
+    vocabulary = () if "--concepts" in flags else ("--concepts", concepts)
+    return run("prepare", source, *vocabulary, "--out", out, *flags)
 
 
 def read_rows(path, *keys):
