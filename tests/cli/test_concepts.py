@@ -67,9 +67,8 @@ def test_show_scores_the_tagger_against_labels_and_writes_sentences_only_when_as
 
 
 def test_show_names_frequent_wording_that_no_concept_covers(tmp_path, small, capsys):
-    table = write_reports(
-        tmp_path / "r.csv", ["The liver shows peliosis."] * 3 + ["The liver shows glimmer."]
-    )
+    different = [f"The liver shows peliosis. No {finding}." for finding in ("mass", "tumor", "growth")]
+    table = write_reports(tmp_path / "r.csv", different + ["The liver shows glimmer."] * 3)
     assert run("concepts", "show", table, "--concepts", small) == 0
     assert capsys.readouterr().out.endswith("  liver: peliosis (3)\n")
 
