@@ -81,8 +81,7 @@ ARMS = [
     Arm("organ rows", "default", 3, against=("CE", "weighted CE")),
     _without("no clause", lambda_clause=0),
     _without("flat clauses", clause_weighting="flat"),
-    # Without grounding the clauses are flat too.
-    _without("no grounding", against="default, flat clauses", lambda_grounding=0),
+    _without("no grounding", against="default, flat clauses", lambda_grounding=0, clause_weighting="flat"),
     _without("no pos and neg", lambda_pos=0, lambda_neg=0),
     _ablation("pos only", lambda_neg=0),
     _ablation("neg only", lambda_pos=0),

@@ -10,7 +10,13 @@ import torch
 import transformers as hf
 from torch.nn.utils.rnn import pad_sequence
 
-from dloss_hf import ConceptVocabulary, DiagnosticDataCollator, DiagnosticLossConfig, DiagnosticTrainer
+from dloss_hf import (
+    ConceptVocabulary,
+    DiagnosticDataCollator,
+    DiagnosticLossConfig,
+    DiagnosticTrainer,
+    diagnostic_loss,
+)
 from dloss_hf.models.tiny_tokenizer import train_tokenizer
 from tests.loss import reading_twin
 from tests.training import families, runs
@@ -98,13 +104,23 @@ def apparent_auroc(model, data):
     return min(reading_twin.auroc(*pair) for pair in sides)
 
 
+def _grounded_model(data):
+    """After a few steps of Adam, since a random model's masses are too small to weigh any clause."""
+    model, batch = families.build("llava"), DiagnosticDataCollator(collate, tokenizer(), VOCABULARY)(data)
+    targets, optimizer = batch.pop("dloss_targets"), torch.optim.Adam(model.parameters(), lr=0.02)
+    for _ in range(15):
+        outputs = model(**batch)
+        (outputs.loss + diagnostic_loss(outputs.logits, batch["labels"], targets)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return model
+
+
 def assert_trains_as_by_hand(folder, head="auto", leaks=False, weights_of=runs.weights, **settings):
     """Three steps of 8 rows, with a fixed judgement of what is read and a usual mass that moves."""
     data, push, usual = rows(24, ["nodule"], leaks=leaks, seed=1), [1.0, 0.5, 0.0, 0.0], [0.0] * 4
     loss = runs.config(clause_weighting="evidence", lambda_clause=0.1, head=head)
-    expected = families.build("llava")
-    for _ in range(6):  # A random model's masses are too small to weigh any clause.
-        runs.descend(expected, 5 * runs.terms_of_batches(expected, _batches(data[:8]), "llava")["grounding"])
+    expected = _grounded_model(data)
     model = copy.deepcopy(expected)
     twin, table, clauses = reading_twin.ReadingTwin(push, usual), [], []
     for start in (0, 8, 16):

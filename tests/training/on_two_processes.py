@@ -127,16 +127,18 @@ def weigh_by_evidence(folder, is_sharded):
 def own_losses(folder):
     """A loss of the user's own is exact, or else refused on both processes."""
 
-    def train(compute_loss, family="llama"):
+    def train(compute_loss):
         base = type("Base", (transformers.Trainer,), {"compute_loss": compute_loss})
-        kind, model = type("Mine", (DiagnosticTrainerMixin, base), {}), families.build(family)
-        runs.trainer(
-            model, folder, family, kind=kind, ddp_backend="gloo", per_device_train_batch_size=4
-        ).train()
+        kind, model = type("Mine", (DiagnosticTrainerMixin, base), {}), families.build("llama")
+        runs.trainer(model, folder, kind=kind, ddp_backend="gloo", per_device_train_batch_size=4).train()
         return model
 
     def inherited(self, model, inputs, **kwargs):
         return transformers.Trainer.compute_loss(self, model, inputs, **kwargs)
+
+    def on_a_mean(self, model, inputs, **kwargs):
+        """As with T5, which takes the count and ignores it."""
+        return inherited(self, lambda num_items_in_batch, **rest: model(**rest), inputs, **kwargs)
 
     def divided(self, model, inputs, num_items_in_batch, **kwargs):
         return model(**inputs, num_items_in_batch=num_items_in_batch).loss
@@ -148,7 +150,7 @@ def own_losses(folder):
     for exact in (inherited, scaled):
         runs.assert_same_weights(train(exact), expected)
     with pytest.raises(DlossError, match="too large by the number of processes"):
-        train(inherited, "t5")
+        train(on_a_mean)
     with pytest.raises(DlossError, match="too small by the number of processes"):
         train(divided)
 
