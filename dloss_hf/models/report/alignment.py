@@ -17,7 +17,7 @@ from dloss_hf.concepts.vocabulary import ConceptVocabulary
 from dloss_hf.data.examples import ExampleLike
 from dloss_hf.files.errors import DlossError
 from dloss_hf.imaging.store import FeatureStore
-from dloss_hf.loss.readability import STANDARD_ERRORS, Readability, judge
+from dloss_hf.loss.readability import Readability, judge
 from dloss_hf.loss.target_batch import UNKNOWN
 from dloss_hf.models.report.collator import features_of
 from dloss_hf.models.report.model import ReportModel
@@ -30,6 +30,8 @@ _MOST_EXAMPLES = 16_384
 _PENALTY = 8.0
 _PASSED_PER_STATED = 2
 _SIZE_IN_EMBEDDINGS = 2.0
+# About 2.5 true ones: each row is in the fit of every other, which doubles the variance.
+_STANDARD_ERRORS = 3.5
 
 
 def findings_of(vocabulary: ConceptVocabulary) -> list[tuple[str, str]]:
@@ -124,9 +126,7 @@ def _judge_left_out(features: Tensor, targets: Tensor, in_scope: Tensor) -> Read
     leverage = (features * operator.T).sum(dim=1, keepdim=True)
     left_out = (features @ (operator @ targets) - leverage * targets) / (1 - leverage)
     scores = (left_out / left_out.std(dim=0).nan_to_num().clamp(min=1e-12)).numpy()
-    # Each row is in the fit of every other, so each pair counts twice, which doubles the variance.
-    errors = STANDARD_ERRORS * math.sqrt(2)
-    result = judge(scores, np.zeros_like(scores), stated, np.ones(len(scores)), errors)
+    result = judge(scores, np.zeros_like(scores), stated, np.ones(len(scores)), _STANDARD_ERRORS)
     if not result.push.any():
         warnings.warn(
             "The features do not predict the findings of rows that are left out of the fit, so the clause "
