@@ -2,8 +2,7 @@
 
 import math
 import sys
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
@@ -15,6 +14,7 @@ from torch import Tensor, nn
 from dloss_hf.evaluation.heat_map import draw_heat_map
 from dloss_hf.files.errors import DlossError
 from dloss_hf.heads.model_head import Forward, ModelHead
+from dloss_hf.heads.probe import undisturbed
 from dloss_hf.loss.config import MASS_EPSILON, DiagnosticLossConfig
 from dloss_hf.loss.pooling import POOLINGS, Groups
 from dloss_hf.loss.target_batch import TARGETS_KEY, Term
@@ -134,17 +134,6 @@ def _run(model: nn.Module, batch: Mapping[str, Any]) -> Forward:
     del inputs[TARGETS_KEY]
     targets: Any = {name: value.to(device) for name, value in batch[TARGETS_KEY].items()}
     head = ModelHead(model)
-    with torch.no_grad(), _without_dropout(model):
+    with undisturbed(model, device):
         head.plan = head.probe(inputs, targets).plan()
         return head.run(model, inputs, targets, needs_logits=False, statistics=False)
-
-
-@contextmanager
-def _without_dropout(model: nn.Module) -> Iterator[None]:
-    modes = [(module, module.training) for module in model.modules()]
-    try:
-        model.eval()
-        yield
-    finally:
-        for module, mode in modes:
-            module.training = mode
