@@ -59,15 +59,16 @@ def judge(
         c: gain(c, lift[:, c], is_unstated[:, c]) for c in np.flatnonzero(counts >= LEAST_REPORTS).tolist()
     }
     push, everything = np.zeros(len(counts)), np.ones(len(counts), dtype=bool)
+    over_all_rivals = {c: gain_over_rivals(c, everything)[0] for c in overall}
     # The best first: else "abnormal, and not the one finding that I see" would pass for reading the rest.
-    for finding in sorted(overall, key=lambda finding: -gain_over_rivals(finding, everything)[0]):
+    for finding in sorted(overall, key=lambda finding: -over_all_rivals[finding]):
         tests = overall[finding], gain_over_rivals(finding, push == 0)
         margin = min(value - standard_errors * error for value, error in tests)
         # A finding that merely follows the common signal more steeply than the others do is not read.
         slope = _slope(common[is_unstated[:, finding]], lift[is_unstated[:, finding], finding])
         if gain_over_rivals(finding, push == 0, max(slope, 1.0))[0] > _LEAST_OWN_SHARE * tests[1][0]:
             push[finding] = np.clip(margin / FULL_PUSH_MARGIN, 0, 1)
-    gains = [min(overall[c][0], gain_over_rivals(c, everything)[0]) for c in overall]
+    gains = [min(overall[c][0], over_all_rivals[c]) for c in overall]
     return Readability(push, 2 * float(np.average(gains, weights=counts[list(overall)])) if gains else None)
 
 
