@@ -64,9 +64,13 @@ def write(run, split, guide):
 
 def measure(run, split, guide, labels):
     rows, facts = write(run, split, guide)
+    return figures_of(rows, labels) | facts
+
+
+def figures_of(rows, labels):
     result = evaluate_reports(rows, concepts=VOCABULARY, labels=labels, metrics="bleu4")
-    figures = {title: 100 * result[name] for name, title in SCORES.items()} | facts
-    if not guide:
+    figures = {title: 100 * result[name] for name, title in SCORES.items()}
+    if "chosen" not in rows[0]:
         return figures
     listed = [
         row | {"prediction": " ".join(f"{name.split('/')[1]}." for name in row["chosen"])} for row in rows

@@ -99,6 +99,10 @@ class ConceptVocabulary:
         """`{organ: {concept: phrases}}`. To change it, use `extend`."""
         return self._content["organs"]
 
+    def concepts(self) -> list[Concept]:
+        """Every (organ, concept), normal ones too, in the order that the loss numbers them."""
+        return [(organ, name) for organ, names in self.organs.items() for name in names]
+
     @property
     def rules(self) -> Rules:
         return self._lexicon.rules

@@ -34,7 +34,7 @@ class FindingReader:
 
     def __init__(self, vocabulary: ConceptVocabulary, uncertain: str, only: Iterable[Finding] | None) -> None:
         require(uncertain in ("absent", "present"), "uncertain must be 'absent' or 'present'.")
-        every = [(organ, concept) for organ, concepts in vocabulary.organs.items() for concept in concepts]
+        every = vocabulary.concepts()
         scored = set(every if only is None else only)
         self.findings = [finding for finding in every if finding in scored and finding[1] != NORMAL]
         require(self.findings, f"There is no finding to score in {vocabulary.name!r}, apart from {NORMAL!r}.")

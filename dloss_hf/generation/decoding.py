@@ -104,7 +104,9 @@ def write_batch(
             torch.autocast(weight.device.type, dtype=weight.dtype if is_half else None, enabled=is_half),
             cache.serving(first_logits) if cache else nullcontext(),
             skipping_finished_rows(model, stops) if decoding.num_beams == 1 else nullcontext(),
-            guide.watching(model, organs, collator.tokenizer, stops) if guide else nullcontext() as guided,
+            guide.watching(model, batch, organs, collator.tokenizer, stops)
+            if guide
+            else nullcontext() as guided,
         ):
             output = model.generate(
                 **batch,

@@ -1,23 +1,23 @@
 """Each finding's probability, from the prompt's own forward pass, and which findings a guide chooses."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
-from scipy.special import ndtri
 
+from dloss_hf.concepts.lexicon import Concept
 from dloss_hf.concepts.vocabulary import ConceptVocabulary, as_vocabulary
 from dloss_hf.files.errors import DlossError, require
 from dloss_hf.generation.finished_rows import generating_module
-from dloss_hf.loss.calibration import CALIBRATION_FILE, RANKS, Calibration
+from dloss_hf.heads.image_tokens import ShownScores, at_decoder_input, image_positions
+from dloss_hf.loss.calibration import CALIBRATION_FILE, Calibration
+from dloss_hf.loss.target_batch import STATED, UNSTATED
 from dloss_hf.models.trained import model_file
 
-Finding = tuple[str, str]  # (organ, concept)
 _GUIDE = re.compile(r"f1|(precision|recall)=(0?\.\d*[1-9]\d*|1|1\.0*)")
-_SCANS = 200  # made-up ones, evenly spread over the ranks, on which thresholds are tried
 # At the grounding position the concepts have nearly all of a trained model's mass, and elsewhere little.
 _LEAST_MASS = 0.1
 
@@ -42,34 +42,20 @@ def read_guide(guide: str) -> tuple[str | None, float]:
 
 
 def threshold_for(guide: str, calibration: Calibration) -> float:
-    """The least probability of a chosen finding. Recall counts the findings that are not read, too."""
+    """The least probability of a chosen finding."""
     wanted, least = read_guide(guide)
     require(
         calibration.read,
         "In training this model was seen to read no finding, so a guide has none to choose. Leave it out.",
     )
-    ranks = ndtri((np.arange(_SCANS) + 0.5) / _SCANS)
-    each = [np.interp(ranks, RANKS, finding.probabilities) for finding in calibration.read]
-    thresholds = np.sort(np.concatenate(each))[::-1]
-    correct, stated = thresholds.cumsum(), np.arange(1, len(thresholds) + 1)
-    true = correct[-1] + _SCANS * sum(one.prevalence for one in calibration.findings if not one.scores)
-    if wanted is None:
-        return float(thresholds[np.argmax(correct / (stated + true))])
-    values = correct / (stated if wanted == "precision" else true)
-    best = np.floor(100 * values.max()) / 100
-    require(
-        values.max() >= least,
-        f"By its held-out scores, this model cannot reach a {wanted} of {least:g}. "
-        f"The best that it can is {wanted}={best:g}.",
-    )
-    return float(thresholds[values >= least][-1 if wanted == "precision" else 0])
+    return calibration.threshold(wanted, least)
 
 
 def probabilities_of(
     scores: np.ndarray, calibration: Calibration, organs: Sequence[str | None]
-) -> list[dict[Finding, float]]:
+) -> list[dict[Concept, float]]:
     """`scores` is [B, findings]. A row with an organ gets that organ's findings alone."""
-    rows: list[dict[Finding, float]] = [{} for _ in organs]
+    rows: list[dict[Concept, float]] = [{} for _ in organs]
     for finding, own in zip(calibration.findings, scores.T, strict=True):
         asked = [row for row, organ in enumerate(organs) if organ in (None, finding.organ)]
         values = [finding.prevalence] * len(asked)
@@ -81,9 +67,27 @@ def probabilities_of(
 
 
 @contextmanager
-def finding_scores(model: Any, calibration: Calibration) -> Iterator[list[np.ndarray]]:
-    """Yields a list that holds them, as [B, findings], once `generate` has read the prompts."""
+def finding_scores(
+    model: Any,
+    calibration: Calibration,
+    batch: Mapping[str, Any],
+    choose: Callable[[], list[list[Concept]]] | None = None,
+) -> Iterator[list[np.ndarray]]:
+    """Yields a list that holds them, as [B, findings], once `generate` has read the prompts of `batch`.
+
+    `choose` then gives each row's findings. A decoder behind a fitted projector is shown just those.
+    """
     caught: list[np.ndarray] = []
+
+    def catch_and_show(embeddings: torch.Tensor, is_image: torch.Tensor) -> torch.Tensor:
+        shown, scores = ShownScores(calibration), np.zeros((len(embeddings), len(calibration.findings)))
+        is_read = [bool(finding.scores) for finding in calibration.findings]
+        scores[:, is_read] = shown.read(embeddings, is_image).cpu().numpy()
+        caught.append(scores)
+        if choose is None:
+            return embeddings
+        stated = [[STATED if one in own else UNSTATED for one in shown.findings] for own in choose()]
+        return shown.corrected(embeddings, is_image, torch.tensor(stated))
 
     def keep_two_logits(module: Any, args: Any, inputs: dict[str, Any]) -> Any:
         if not caught and inputs.get("logits_to_keep") == 1:
@@ -101,6 +105,11 @@ def finding_scores(model: Any, calibration: Calibration) -> Iterator[list[np.nda
             masses = [logp[:, finding.token_ids].logsumexp(dim=1) for finding in calibration.findings]
             caught.append(torch.stack(masses, dim=1).cpu().numpy())
 
+    if calibration.is_in_image_tokens:
+        with at_decoder_input(model, image_positions(model, batch), catch_and_show):
+            yield caught
+        require(caught, f"The prompt has no image tokens, or {CALIBRATION_FILE} is another model's.")
+        return
     if any(not finding.token_ids for finding in calibration.read):
         require(getattr(model, "calibration", None) == calibration, f"{CALIBRATION_FILE} is another model's.")
         classifier = model.projector.hidden[0]

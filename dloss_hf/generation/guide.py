@@ -1,6 +1,6 @@
 """Decides each row's findings from its prompt's pass, and has `generate` write a report that states them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 from transformers import LogitsProcessor
 
+from dloss_hf.concepts.lexicon import Concept
 from dloss_hf.concepts.vocabulary import ConceptVocabulary
-from dloss_hf.generation.findings import Finding, finding_scores, probabilities_of, threshold_for
+from dloss_hf.generation.findings import finding_scores, probabilities_of, threshold_for
 from dloss_hf.generation.steering import Draft, Wording, implied_by
 from dloss_hf.loss.calibration import Calibration
 
@@ -33,9 +34,9 @@ class Guide:
         """All that decides its results, by which `generate` knows an unfinished run's reports."""
         return f"Guide({self.vocabulary.fingerprint()}, {self.calibration}, {self.threshold})"
 
-    def chosen(self, probabilities: dict[Finding, float]) -> list[Finding]:
+    def chosen(self, probabilities: dict[Concept, float]) -> list[Concept]:
         """The likeliest first. Of two that reports do not state together, only the likelier is chosen."""
-        chosen: list[Finding] = []
+        chosen: list[Concept] = []
         excluded: set[str] = set()
         passing = [one for one in self._excludes if probabilities.get(one, -1) >= (self.threshold or 0)]
         for finding in sorted(passing, key=lambda one: -probabilities[one]):
@@ -47,11 +48,18 @@ class Guide:
 
     @contextmanager
     def watching(
-        self, model: Any, organs: Sequence[str | None], tokenizer: Any, stops: list[int]
+        self,
+        model: Any,
+        batch: Mapping[str, Any],
+        organs: Sequence[str | None],
+        tokenizer: Any,
+        stops: list[int],
     ) -> Iterator["GuidedBatch"]:
         """For one call of `model.generate`."""
-        with finding_scores(model, self.calibration) as caught:
-            yield GuidedBatch(self, caught, organs, tokenizer, stops)
+        choose = None if self.threshold is None else lambda: guided.chosen
+        with finding_scores(model, self.calibration, batch, choose) as caught:
+            guided: GuidedBatch = GuidedBatch(self, caught, organs, tokenizer, stops)
+            yield guided
 
     def wording(self, tokenizer: Any) -> Wording:
         self._wording = self._wording or Wording(tokenizer, self.vocabulary)
@@ -73,15 +81,19 @@ class GuidedBatch(LogitsProcessor):
         self._organs = [guide.vocabulary.find_organ(organ) if organ else None for organ in organs]
 
     @cached_property
-    def probabilities(self) -> list[dict[Finding, float]]:
+    def probabilities(self) -> list[dict[Concept, float]]:
         beams = len(self._caught[0]) // len(self._organs)
         return probabilities_of(self._caught[0][::beams], self._guide.calibration, self._organs)
 
     @cached_property
+    def chosen(self) -> list[list[Concept]]:
+        return [self._guide.chosen(own) for own in self.probabilities]
+
+    @cached_property
     def drafts(self) -> list[Draft]:
         wording = self._guide.wording(self._tokenizer)
-        rows = zip(self.probabilities, self._organs, strict=True)
-        return [Draft(wording, self._guide.chosen(own), organ, self._stops) for own, organ in rows]
+        rows = zip(self.chosen, self._organs, strict=True)
+        return [Draft(wording, own, organ, self._stops) for own, organ in rows]
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         """`scores` is [B, V]. Each unfinished row's next token gets the highest."""
@@ -103,8 +115,8 @@ class GuidedBatch(LogitsProcessor):
         ]
         if self._guide.threshold is None:
             return generated, findings
-        for draft, own, probabilities in zip(self.drafts, findings, self.probabilities, strict=True):
+        for draft, own, chosen in zip(self.drafts, findings, self.chosen, strict=True):
             if not draft.has_ended:
                 draft.end_at_limit()
-            own["chosen"] = ["/".join(finding) for finding in self._guide.chosen(probabilities)]
+            own["chosen"] = ["/".join(finding) for finding in chosen]
         return [draft.kept for draft in self.drafts], findings

@@ -14,9 +14,9 @@ from typing import Any
 
 from torch import Tensor
 
+from dloss_hf.concepts.lexicon import Concept
 from dloss_hf.concepts.mention import ABSENT, NORMAL, PRESENT, Mention
 from dloss_hf.concepts.vocabulary import ConceptVocabulary
-from dloss_hf.generation.findings import Finding
 from dloss_hf.targets.report_targets import whole_sentences
 from dloss_hf.targets.token_text import TokenText
 
@@ -28,7 +28,7 @@ _KNOWN_TEXTS = 50_000
 _LIKELY_OPENING = 0.001
 
 
-def implied_by(finding: Finding, vocabulary: ConceptVocabulary) -> set[Finding]:
+def implied_by(finding: Concept, vocabulary: ConceptVocabulary) -> set[Concept]:
     """The wider findings that go with it, as airspace disease does with consolidation."""
     mentions = vocabulary.tag(vocabulary.organs[finding[0]][finding[1]][0], finding[0])
     return {(mention.organ, mention.concept) for mention in mentions if mention.implied}
@@ -50,7 +50,7 @@ class Wording:
         # Only these tokens can change what a sentence states.
         self.word_ends = {ids[-1] for ids in self.text.encode_all([*words]) if ids}
 
-    def _openings(self, finding: Finding) -> list[Tokens]:
+    def _openings(self, finding: Concept) -> list[Tokens]:
         """Its phrases, and last its name, which can stand alone."""
         phrases = [*self.vocabulary.organs[finding[0]][finding[1]], finding[1]]
         # After other text, since at the start SentencePiece spells the space as a token of its own.
@@ -60,7 +60,7 @@ class Wording:
 
 @dataclass
 class _Sentence:
-    finding: Finding | None = None  # the one that it was opened for
+    finding: Concept | None = None  # the one that it was opened for
     opening: Tokens = ()
     tokens: list[int] = field(default_factory=list)
     runs: Counter[Tokens] = field(default_factory=Counter)
@@ -72,7 +72,7 @@ class Draft:
     """One report while it is written. `organ` is that of an organ row."""
 
     def __init__(
-        self, wording: Wording, chosen: Sequence[Finding], organ: str | None, stops: Sequence[int]
+        self, wording: Wording, chosen: Sequence[Concept], organ: str | None, stops: Sequence[int]
     ) -> None:
         self._wording, self._organ, self._stops = wording, organ, stops
         self._missing = list(chosen)
@@ -191,7 +191,7 @@ class Draft:
         is_true = (mention.organ, mention.concept) in self._true
         return is_true == (mention.status == ABSENT) and not mention.implied
 
-    def _openings(self, finding: Finding) -> list[Tokens]:
+    def _openings(self, finding: Concept) -> list[Tokens]:
         """Those that state it here, and nothing wrong."""
         read = ((opening, self._mentions(opening)) for opening in self._wording.openings(finding))
         return [
@@ -208,5 +208,5 @@ class Draft:
         return "".join(self._wording.text.pieces(tokens))
 
 
-def _stated(mentions: Sequence[Mention]) -> set[Finding]:
+def _stated(mentions: Sequence[Mention]) -> set[Concept]:
     return {(mention.organ, mention.concept) for mention in mentions if mention.status == PRESENT}

@@ -93,6 +93,12 @@ class VisionParts:
     def why_not_constant(self, is_training: bool) -> str:
         if not self.blocks:
             return "no vision tower with a list of blocks was found in this model"
+        if reason := self.why_tower_changes(is_training):
+            return reason
+        is_random = _is_random(self._of_tower)
+        return "the vision tower has active dropout or batch normalisation. Set its dropout to 0" * is_random
+
+    def why_tower_changes(self, is_training: bool = True) -> str:
         if _has_adapter(self._of_tower):
             return (
                 "the vision tower has LoRA on it, as 'all-linear' or a bare 'q_proj' gives it. Name only the "
@@ -100,9 +106,11 @@ class VisionParts:
             )
         if is_training and _is_trained(self._of_tower):
             return "the vision tower is trained. Freeze it with requires_grad_(False)"
-        if _is_random(self._of_tower):
-            return "the vision tower has active dropout or batch normalisation. Set its dropout to 0"
         return ""
+
+    def how_to_train_projector(self) -> str:
+        names = [name for name, part in self.model.named_modules() if part in self.projectors]
+        return f"with LoRA, add modules_to_save={[name.removeprefix('base_model.model.') for name in names]}"
 
     def cuts(self, with_projector: bool) -> list[Cut]:
         """The latest first."""

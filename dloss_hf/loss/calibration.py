@@ -13,13 +13,14 @@ from scipy.special import expit, ndtr, ndtri
 from scipy.stats import rankdata
 
 from dloss_hf.concepts.mention import NORMAL
-from dloss_hf.files.errors import reading
+from dloss_hf.files.errors import reading, require
 from dloss_hf.files.versioned import read_versioned, write_versioned
 from dloss_hf.loss.target_batch import STATED, UNKNOWN
 
 CALIBRATION_FILE = "dloss_calibration.json"
-_KIND, _VERSION = "calibration", 1
+_KIND, _VERSION = "calibration", 2
 RANKS = np.linspace(-2.6, 2.6, 27)  # as standard normal scores
+_SCANS = 200  # made-up ones, evenly spread over the ranks, on which thresholds are tried
 # Keeps the slope finite where the scores part the reports without a single mistake.
 _SLOPE_PENALTY = 0.01
 # Of a model that was learning, the last quarter of the rows is fitted, or enough to hold this many reports.
@@ -38,9 +39,12 @@ class CalibratedFinding:
     prevalence: float
     scores: list[float] = field(default_factory=list)  # one for each of `RANKS`
     probabilities: list[float] = field(default_factory=list)  # at those scores
-    # Its score is their log-mass at the grounding position. With none, it is the aligned projector's.
+    # Its score is their log-mass at the grounding position. With none, it is a projector's.
     token_ids: list[int] = field(default_factory=list)
     excludes: list[str] = field(default_factory=list)  # as organ/concept
+    # From a fitted projector: what a score of 1 adds to each image token, and the decoder's threshold.
+    direction: list[float] = field(default_factory=list)
+    stated_above: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -51,6 +55,31 @@ class Calibration:
     @property
     def read(self) -> list[CalibratedFinding]:
         return [finding for finding in self.findings if finding.scores]
+
+    @property
+    def is_in_image_tokens(self) -> bool:
+        return any(finding.direction for finding in self.findings)
+
+    def threshold(self, wanted: str | None = None, least: float = 0.0) -> float:
+        """The least probability of a chosen finding: for the best F1, or `least` "precision" or "recall".
+
+        Recall counts the findings that are not read, too.
+        """
+        ranks = ndtri((np.arange(_SCANS) + 0.5) / _SCANS)
+        each = [np.interp(ranks, RANKS, finding.probabilities) for finding in self.read]
+        thresholds = np.sort(np.concatenate(each))[::-1]
+        correct, stated = thresholds.cumsum(), np.arange(1, len(thresholds) + 1)
+        true = correct[-1] + _SCANS * sum(one.prevalence for one in self.findings if not one.scores)
+        if wanted is None:
+            return float(thresholds[np.argmax(correct / (stated + true))])
+        values = correct / (stated if wanted == "precision" else true)
+        best = np.floor(100 * values.max()) / 100
+        require(
+            values.max() >= least,
+            f"By its held-out scores, this model cannot reach a {wanted} of {least:g}. "
+            f"The best that it can is {wanted}={best:g}.",
+        )
+        return float(thresholds[values >= least][-1 if wanted == "precision" else 0])
 
     def save(self, folder: Path) -> None:
         write_versioned(folder / CALIBRATION_FILE, _KIND, _VERSION, asdict(self))

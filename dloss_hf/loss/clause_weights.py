@@ -29,8 +29,12 @@ def evidence_weights(log_mass: Tensor, usual_mass: Tensor, push: Tensor, targets
     cannot read, to 1.
     """
     lift = log_mass.exp() / (usual_mass + _LEAST_MASS)
-    weight = targets["clause_weight"] * push * (_FACTOR_PER_LIFT * (lift - 1)).clamp(0, _LARGEST_FACTOR)
-    counts = targets["token_weight"] > 0
+    return token_weights(push * (_FACTOR_PER_LIFT * (lift - 1)).clamp(0, _LARGEST_FACTOR), targets)
+
+
+def token_weights(factor: Tensor, targets: TargetBatch) -> Tensor:
+    """[B, T], from a `factor` for each concept's clause, [C] or [B, A, C]."""
+    weight, counts = targets["clause_weight"] * factor, targets["token_weight"] > 0
     spans = targets["clause"].flatten(1, 2).unflatten(2, (2, 2))[..., None]
     columns = torch.arange(counts.shape[1], device=counts.device)
     applies = ((spans[:, :, :, 0] <= columns) & (columns < spans[:, :, :, 1])).any(dim=2)

@@ -44,3 +44,7 @@ class TargetBatch(TypedDict):
     examples: Tensor  # [B] long: reports with any target
     reports: Tensor  # [B] long: reports with or without one
     unanswered: Tensor  # [B] long: those of `reports` that hold no answer, as after truncation
+
+
+def concept_token_ids(targets: TargetBatch) -> list[list[int]]:
+    return [targets["table"][0][ids[ids >= 0]].tolist() for ids in targets["concept_ids"][0]]

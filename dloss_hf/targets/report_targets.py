@@ -68,7 +68,7 @@ def report_targets(
     is_report = columns.is_report
     if is_report is None:
         is_report = columns.supported is not None or not answers_a_question(text, prompt, vocabulary, organ)
-    scope = [(owner, name) for owner, names in vocabulary.organs.items() for name in names]
+    scope = vocabulary.concepts()
     named = {*map(_concept, mentions), *(columns.unsupported or ())}
     scope = [c for c in scope if organ in (None, c[0]) and (is_report or c in named)]
     unsupported = columns.unsupported

@@ -32,8 +32,7 @@ class _Targets:
 class TargetEncoder:
     def __init__(self, token_map: ConceptTokenizerMap, config: DiagnosticLossConfig) -> None:
         self._config = config
-        organs = token_map.vocabulary.organs
-        concepts = [(organ, concept) for organ in organs for concept in organs[organ]]
+        concepts = token_map.vocabulary.concepts()
         self._index = {concept: index for index, concept in enumerate(concepts)}
         sets = [token_map.token_ids(*concept) for concept in concepts]
         self.table = np.array(sorted({token for ids in sets for token in ids}) or [0], dtype=np.int64)

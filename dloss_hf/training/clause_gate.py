@@ -3,6 +3,8 @@
 import json
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +15,11 @@ from torch import Tensor
 
 from dloss_hf.concepts.vocabulary import ConceptVocabulary
 from dloss_hf.files.versioned import read_versioned, write_versioned
-from dloss_hf.loss.calibration import Calibration, calibrate
-from dloss_hf.loss.clause_weights import evidence_weights
-from dloss_hf.loss.readability import LEAST_REPORTS, judge
-from dloss_hf.loss.target_batch import UNKNOWN, TargetBatch
+from dloss_hf.heads.image_tokens import ShownScores, at_decoder_input, image_positions
+from dloss_hf.loss.calibration import CALIBRATION_FILE, Calibration, calibrate
+from dloss_hf.loss.clause_weights import evidence_weights, token_weights
+from dloss_hf.loss.readability import LEAST_REPORTS, Readability, judge
+from dloss_hf.loss.target_batch import UNKNOWN, TargetBatch, concept_token_ids
 from dloss_hf.training.checkpoints import STATE_FILE
 from dloss_hf.training.held_out import HeldOutTable, StudyScores
 from dloss_hf.training.recent_scores import RecentScores
@@ -28,7 +31,7 @@ _KIND, _VERSION = "reading", 2
 LEAST_NEW_ROWS, _GROWTH, _MOST_NEW_ROWS = 64, 1.1, 2000
 # A finding's usual mass is a moving average over about this many reports.
 USUAL_REPORTS = 256
-_PROJECTOR = "the aligned projector"
+_MODEL, _ALIGNED, _FITTED = "the model", "the aligned projector", "the projector's classifier"
 
 
 class ClauseGate:
@@ -40,10 +43,11 @@ class ClauseGate:
     def __init__(self, vocabulary: ConceptVocabulary, device: torch.device) -> None:
         self.vocabulary = vocabulary
         self._device = device
-        concepts = [(organ, name) for organ, names in vocabulary.organs.items() for name in names]
+        concepts = vocabulary.concepts()
         uses = Counter(name for _, name in concepts)
         self._names = [name if uses[name] == 1 else f"{organ}/{name}" for organ, name in concepts]
-        self._concepts, self._reader = concepts, "the model"
+        self._concepts, self._reader = concepts, _MODEL
+        self.fitted: Calibration | None = None  # of the classifier that was written into the projector
         self._announced: list[str] = []
         self._first_push: int | None = None  # the step
         self._is_judged = [False] * len(concepts)
@@ -52,6 +56,7 @@ class ClauseGate:
         self.is_measuring = True
         self.reading: float | None = None
         self._judged_rows = 0
+        self.is_new = True  # until a step has been taken, here or before a checkpoint
         self._set_push([0.0] * len(self._names))
         # [2, C]: the sum of each concept's masses, and their number.
         self._usual = torch.zeros(2, len(self._names), device=device)
@@ -59,12 +64,33 @@ class ClauseGate:
 
     def adopt(self, reading: float | None, push: Mapping[str, float]) -> None:
         """Takes the judgement of a projector that was fitted to the training rows, since none is new."""
-        self.reading, self.is_measuring, self._reader = reading, False, _PROJECTOR
+        self.reading, self.is_measuring, self._reader = reading, False, _ALIGNED
         self._set_push([push.get("/".join(concept), 0.0) for concept in self._concepts])
+
+    def adopt_fitted(self, verdict: Readability, calibration: Calibration) -> None:
+        """As `adopt`, for a stock model's projector."""
+        self.reading, self.is_measuring, self._reader = verdict.reading, False, _FITTED
+        self.fitted, self._shown, self.is_new = calibration, ShownScores(calibration), False
+        self._set_push(verdict.push.tolist())
+        self._is_judged = verdict.is_judged.tolist()
+
+    def showing_findings(
+        self, model: Any, inputs: Mapping[str, Any], targets: TargetBatch
+    ) -> AbstractContextManager[Any]:
+        """For a training pass. A fitted projector's scores are corrected where the report disagrees.
+
+        The decoder then learns to say what it is shown. From true scores, which are often wrong, it would
+        learn that a normal report is the safest.
+        """
+        if not self.fitted:
+            return nullcontext()
+        stated = targets["stated"][:, 0, [self._concepts.index(one) for one in self._shown.findings]]
+        is_image = image_positions(model, inputs, targets["grounding_column"][:, 0])
+        return at_decoder_input(model, is_image, partial(self._shown.corrected, stated=stated))
 
     def measure_again(self) -> None:
         """For the first epoch on another data set."""
-        self.is_measuring = self._reader != _PROJECTOR
+        self.is_measuring = self._reader == _MODEL
 
     def forget_step(self) -> None:
         self._step_usual = torch.zeros_like(self._usual)
@@ -86,8 +112,8 @@ class ClauseGate:
         """None if it has started, or if no report had a grounding position, as the summary has said."""
         if self._first_push or not self._usual[1].any():
             return None
-        if self._reader == _PROJECTOR:
-            return f"{_PROJECTOR} reads none in rows that are left out of its fit"
+        if self._reader == _ALIGNED:
+            return f"{_ALIGNED} reads none in rows that are left out of its fit"
         if not self.table.count:
             return "the run went on from after its first epoch, when the model had been trained on every row"
         if self.reading is None:
@@ -116,14 +142,16 @@ class ClauseGate:
 
     def calibration(self) -> Calibration | None:
         """For the weights as they are now. None if no row was scored before it was trained on."""
-        if not (self.table.count and self._token_ids):
-            return None
+        if self.fitted or not (self.table.count and self._token_ids):
+            return self.fitted
         rows = self.table.scores()
         lift = rows.with_image - rows.without_image  # All scores drift together from step to step.
         return calibrate(self._concepts, lift, rows.stated, self.push, self._recent.latest(), self._token_ids)
 
     def clause_weights(self, log_mass: Tensor, targets: TargetBatch) -> Tensor:
         """[B, T], from `log_mass` [B, A, C]."""
+        if self.fitted:  # The decoder has been shown the findings, so their masses are no evidence.
+            return token_weights(self._push.to(log_mass.device) > 0, targets)
         mass, count = self._usual.to(log_mass.device)
         usual = torch.where(count > 0, mass / count, 1.0)
         return evidence_weights(log_mass, usual, self._push.to(log_mass.device), targets)
@@ -135,9 +163,7 @@ class ClauseGate:
         self._step_usual += moments.sum(dim=(1, 2)).to(self._usual.device)
         self._recent.add(torch.where(is_known, log_mass, torch.nan).flatten(0, 1))
         if self._token_ids is None:
-            self._token_ids = [
-                targets["table"][0][ids[ids >= 0]].tolist() for ids in targets["concept_ids"][0]
-            ]
+            self._token_ids = concept_token_ids(targets)
         if without_image is not None:
             kept = is_known.any(dim=2) & (log_mass + without_image).isfinite().all(dim=2)
             columns = (log_mass, without_image, targets["stated"].to(torch.int8), targets["study_keys"])
@@ -145,7 +171,7 @@ class ClauseGate:
 
     def end_step(self, accelerator: Any, epoch: float, is_last: bool) -> None:
         """`epoch` is how many have been trained, this step included."""
-        step = accelerator.reduce(self._step_usual, "sum")
+        step, self.is_new = accelerator.reduce(self._step_usual, "sum"), False
         self._usual = self._usual * torch.exp(-step[1] / USUAL_REPORTS) + step
         if self.is_measuring:
             for scores in gather_object(self._step_scores):
@@ -181,6 +207,7 @@ class ClauseGate:
             self._recent.save(folder / RECENT_FILE)
 
     def resume(self, folder: Path) -> None:
+        self.is_new = False
         self.is_measuring = (json.loads((folder / STATE_FILE).read_bytes()).get("epoch") or 0) < 1
         if not (folder / READING_FILE).is_file():
             return
@@ -199,3 +226,7 @@ class ClauseGate:
         if (folder / SCORES_FILE).is_file():
             self.table = HeldOutTable.load(folder / SCORES_FILE)
             self._recent.resume(folder / RECENT_FILE)
+        path = folder / CALIBRATION_FILE
+        if path.is_file() and (calibration := Calibration.load(path)).is_in_image_tokens:
+            verdict = Readability(np.array(self.push), self.reading, np.array(self._is_judged))
+            self.adopt_fitted(verdict, calibration)

@@ -225,12 +225,7 @@ class Monitor:
 
 def _remedy(parts: VisionParts) -> str:
     if parts.has_constant_projector():
-        names = [
-            name.removeprefix("base_model.model.")
-            for name, part in parts.model.named_modules()
-            if part in parts.projectors
-        ]
-        return f"The projector is frozen. Training it too may help: with LoRA, add modules_to_save={names}."
+        return f"The projector is frozen. Training it too may help: {parts.how_to_train_projector()}."
     return "More rows that state a finding may help, and so may an encoder that was trained on such images."
 
 

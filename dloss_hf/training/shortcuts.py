@@ -44,10 +44,13 @@ class Shortcuts:
         self._unpadded: list[torch.nn.Module] | None = None  # None until it has been checked
         self._cache = ImageCache(model, self.folder, is_training=True) if self.folder and model else None
 
+    def check_again(self) -> None:
+        self._forget(self._model)
+
     def image_cache(self, setup: Setup) -> ImageCache | None:
         if self._model is not setup.model:
             self._forget(setup.model)
-        if self._cache and (reason := _why_no_cache(setup)):
+        if self._cache and (reason := why_not_whole(setup)):
             self._say(f"The image cache is not used, because {reason}.")
             return None
         return self._cache
@@ -59,7 +62,7 @@ class Shortcuts:
         self._is_augmented = bool(self.folder) and _is_augmented(dataset, collator)
         if self._is_augmented:
             self._say(_AUGMENTED)
-        elif not (self.folder or _why_no_cache(setup) or VisionParts(setup.model).why_not_constant(True)):
+        elif not (self.folder or why_not_whole(setup) or VisionParts(setup.model).why_not_constant(True)):
             self._say("The vision tower is frozen. With image_cache=FOLDER it would run once for each image.")
 
     @contextmanager
@@ -138,10 +141,11 @@ def _is_compiled(setup: Setup) -> bool:
     return bool(by_accelerate or setup.args.torch_compile or hasattr(setup.model, "_orig_mod"))
 
 
-def _why_no_cache(setup: Setup) -> str:
+def why_not_whole(setup: Setup) -> str:
+    """Why a process cannot look into the model's vision path. Empty if it can."""
     if setup.is_sharded:
         return "FSDP and DeepSpeed may shard the vision tower's weights. It works under DDP"
-    return "the model is compiled. Leave out torch_compile to use it" * _is_compiled(setup)
+    return "the model is compiled. Leave out torch_compile" * _is_compiled(setup)
 
 
 def _is_augmented(dataset: Any, collator: Callable[[Any], Any]) -> bool:

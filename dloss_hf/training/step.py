@@ -1,7 +1,7 @@
 """From a batch to its loss: cross-entropy and Diagnostic Loss from one forward pass, scaled exactly."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, cast
 
@@ -86,7 +86,10 @@ class LossStep:
             return own(head.model, dict(inputs), False) if own else head.result(inputs, targets)
 
         without_image = None
-        with self.shortcuts.cached_images(setup, inputs, result_to_check, is_trained):
+        with (
+            self.shortcuts.cached_images(setup, inputs, result_to_check, is_trained),
+            gate.showing_findings(setup.model, inputs, targets) if gate else nullcontext(),
+        ):
             if is_measured and window.measured:
                 # With sharded weights every process must make every pass, so none may skip one that it knows.
                 known = {} if setup.is_sharded else window.without_image

@@ -22,6 +22,7 @@ from dloss_hf.training.data import DataSetup, PruningCollator, is_tokenised
 from dloss_hf.training.model_card import CARD_FILE, RunFacts, is_our_card, write_model_card
 from dloss_hf.training.monitor import Monitor, stock_objective
 from dloss_hf.training.processes import collated_by_each_process, others_waiting
+from dloss_hf.training.projector_fit import fit_projector, hold_still
 from dloss_hf.training.restoring import restore_weights
 from dloss_hf.training.saved_prompt import save_prompt
 from dloss_hf.training.setups import (
@@ -49,6 +50,7 @@ class _Helpers:
     step: LossStep
     monitor: Monitor
     is_config_given: bool
+    fits_projector: bool | None
 
 
 class DiagnosticTrainerMixin(_Base):
@@ -58,6 +60,8 @@ class DiagnosticTrainerMixin(_Base):
     - `diagnostic_config`: a `DiagnosticLossConfig`, if the defaults will not do.
     - `image_cache`: a folder for a frozen vision tower's outputs, so that it runs once for each image.
     - `image_cache_gb`: the size at which that folder stops growing.
+    - `fit_projector`: whether a classifier of findings is written into the projector before step 1. By
+      default it is, where it can be and there are at most 20,000 rows.
 
     ```python
     class Mine(DiagnosticTrainerMixin, MyTrainer):
@@ -84,6 +88,7 @@ class DiagnosticTrainerMixin(_Base):
         diagnostic_config: DiagnosticLossConfig | None = None,
         image_cache: str | Path | None = None,
         image_cache_gb: float = DEFAULT_GB,
+        fit_projector: bool | None = None,
         **kwargs: Any,
     ) -> None:
         check_transformers()
@@ -115,7 +120,7 @@ class DiagnosticTrainerMixin(_Base):
         if is_sft_trainer(self) and not has_own_loss:
             step = SftStep(monitor, shortcuts, router_weight(self))
         data = DataSetup(self.processing_class, self.data_collator, self.model, has_own_loss)
-        self._dloss = _Helpers(data, step, monitor, diagnostic_config is not None)
+        self._dloss = _Helpers(data, step, monitor, diagnostic_config is not None, fit_projector)
         self.data_collator = data.wrap(Setup.of(self), self.data_collator)
 
     def train(
@@ -140,6 +145,19 @@ class DiagnosticTrainerMixin(_Base):
         result = super().train(folder and str(folder), *args, **kwargs)
         own.monitor.end(setup)
         return result
+
+    def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
+        # Here, and not in `train`, `model_init` has made the model.
+        own, collator = self._dloss, self._get_collator_with_removed_columns(self.data_collator)
+        fit_projector(
+            Setup.of(self),
+            own.monitor.gate,
+            self.train_dataset,
+            collator,
+            own.step.shortcuts,
+            own.fits_projector,
+        )
+        return super()._inner_training_loop(*args, **kwargs)
 
     # The data
 
@@ -193,6 +211,8 @@ class DiagnosticTrainerMixin(_Base):
             is_ours = type(self).compute_loss is DiagnosticTrainerMixin.compute_loss
             held.has_one_pass = is_ours and not is_users_own(super().training_step)
             loss = super().training_step(model, rest, *args, **kwargs)
+        if (gate := self._dloss.monitor.gate) and gate.fitted:
+            hold_still(self.model)
         require(
             held.was_scored,
             f"{type(self).__name__} trained a step without Diagnostic Loss: its compute_loss does not call "

@@ -183,6 +183,7 @@ def test_the_prompts_pass_gives_the_mass_before_its_last_token(family):
         Calibration(
             [CalibratedFinding("a", "b", 0.1, [0], [0.1], [7, 9])], [*range(families.VOCABULARY_SIZE)]
         ),
+        batch,
     ) as caught:
         model.generate(**batch, max_new_tokens=2, do_sample=False, pad_token_id=families.PAD)
     logp = model(**batch).logits[0, -2].log_softmax(dim=0)

@@ -64,8 +64,12 @@ def collate(chosen):
     }
 
 
-def trainer(data, folder, seed=0, collator=collate, **settings):
-    model = families.build("llava", hidden_size=32, intermediate_size=64, initializer_range=0.05)
+def stock_model():
+    return families.build("llava", hidden_size=32, intermediate_size=64, initializer_range=0.05)
+
+
+def trainer(data, folder, seed=0, collator=collate, model=None, given=None, **settings):
+    model = model or stock_model()
     hf.set_seed(seed)
     settings = {
         **{"optim": "adamw_torch", "learning_rate": 5e-3, "max_grad_norm": 1.0, "max_steps": -1},
@@ -79,7 +83,7 @@ def trainer(data, folder, seed=0, collator=collate, **settings):
         data_collator=collator,
         processing_class=tokenizer(),
         concepts=VOCABULARY,
-        diagnostic_config=DiagnosticLossConfig(),
+        **{"diagnostic_config": DiagnosticLossConfig(), **(given or {})},
     )
 
 

@@ -218,6 +218,7 @@ class Collator:
         ids = torch.tensor(prompt + report * joined)
         labels = torch.tensor([-100] * len(prompt) * joined + report)
         pixels = torch.randn(1, 3, 16, 16, generator=torch.Generator().manual_seed(row["seed"]))
+        pixels[:, 0] += row.get("redness", 0)
         if family == "vision_encoder_decoder":
             return {"pixel_values": pixels, "labels": labels}
         images = {

@@ -14,6 +14,7 @@ from dloss_hf import DiagnosticLossConfig, DiagnosticTrainer, DiagnosticTrainerM
 from dloss_hf.cli.main import _leave_process_group
 from tests.training import drawn, families, runs
 from tests.training.test_image_cache import tower_rows_after_the_first_batch
+from tests.training.test_projector_fit import noisy_rows, scores_by_hand, shown_scores, stock_model
 
 # With two rows a batch, the second process starts with no target, and the last window is short.
 WINDOW = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 3, "per_device_eval_batch_size": 4}
@@ -139,6 +140,14 @@ def share_an_image_cache(folder):
         torch.distributed.barrier()
 
 
+def fit_the_projector(folder):
+    """Each process looks at half of the images. Both write what a loop over all of them gives."""
+    data, model = noisy_rows(400), stock_model()
+    expected = scores_by_hand(model, data)
+    drawn.trainer(data, folder, model=model, ddp_backend="gloo", max_steps=2).train()
+    torch.testing.assert_close(shown_scores(model, data), expected, atol=2e-3, rtol=0)
+
+
 def own_losses(folder):
     """A loss of the user's own is exact, or else refused on both processes."""
 
@@ -182,5 +191,6 @@ if __name__ == "__main__":
     weigh_by_evidence(output / "evidence", strategy == "fsdp2")
     if strategy == "ddp":
         own_losses(output / "own")
+        fit_the_projector(output / "fitted")
         share_an_image_cache(output / "cached")
     _leave_process_group()

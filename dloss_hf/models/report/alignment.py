@@ -18,7 +18,8 @@ from dloss_hf.data.examples import ExampleLike
 from dloss_hf.files.errors import DlossError
 from dloss_hf.imaging.store import FeatureStore
 from dloss_hf.loss.calibration import calibrate
-from dloss_hf.loss.readability import Readability, judge
+from dloss_hf.loss.classifier import judge_left_out, left_out_scores, ridge_operator, word_embeddings
+from dloss_hf.loss.readability import Readability
 from dloss_hf.loss.target_batch import UNKNOWN
 from dloss_hf.models.report.collator import features_of
 from dloss_hf.models.report.model import ReportModel
@@ -27,16 +28,12 @@ from dloss_hf.targets.row_columns import read_row_columns
 from dloss_hf.targets.token_map import ConceptTokenizerMap
 
 _MOST_EXAMPLES = 16_384
-# The ridge penalty for each feature: it expects them to explain a ninth of a finding's variance.
-_PENALTY = 8.0
 _PASSED_PER_STATED = 2
 _SIZE_IN_EMBEDDINGS = 2.0
-# About 2.5 true ones: each row is in the fit of every other, which doubles the variance.
-_STANDARD_ERRORS = 3.5
 
 
 def findings_of(vocabulary: ConceptVocabulary) -> list[tuple[str, str]]:
-    return [(organ, name) for organ, names in vocabulary.organs.items() for name in names if name != NORMAL]
+    return [concept for concept in vocabulary.concepts() if concept[1] != NORMAL]
 
 
 @torch.no_grad()
@@ -98,14 +95,8 @@ def _sample(examples: Sequence[ExampleLike], vocabulary: ConceptVocabulary) -> l
 def _ridge(features: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     """From [rows, width] and [rows, findings] to the weight [width, findings] and the bias [findings]."""
     centre, rates = features.mean(dim=0), targets.mean(dim=0)
-    weight = _ridge_operator(features - centre) @ (targets - rates)
+    weight = ridge_operator(features - centre) @ (targets - rates)
     return weight, rates - centre @ weight
-
-
-def _ridge_operator(centred: Tensor) -> Tensor:
-    """From features [rows, width] to the [width, rows] that turns centred targets into weights."""
-    penalty = _PENALTY * centred.var(dim=0).sum().clamp(min=1e-12) * torch.eye(centred.shape[1])
-    return torch.linalg.solve(centred.T @ centred + penalty, centred.T)
 
 
 def _cut(scores: Tensor, stated: int) -> Tensor:
@@ -126,14 +117,11 @@ def _left_out_scores(features: Tensor, targets: Tensor, in_scope: Tensor) -> tup
     for organ in organs.unique():
         for values in (features, targets):
             values[organs == organ] -= values[organs == organ].mean(dim=0)
-    operator = _ridge_operator(features)
-    leverage = (features * operator.T).sum(dim=1, keepdim=True)
-    left_out = (features @ (operator @ targets) - leverage * targets) / (1 - leverage)
-    return (left_out / left_out.std(dim=0).nan_to_num().clamp(min=1e-12)).numpy(), stated
+    return left_out_scores(features, targets), stated
 
 
 def _judged(scores: np.ndarray, stated: np.ndarray) -> Readability:
-    result = judge(scores, np.zeros_like(scores), stated, np.ones(len(scores)), _STANDARD_ERRORS)
+    result = judge_left_out(scores, stated)
     if not result.push.any():
         warnings.warn(
             "The features do not predict the findings of rows that are left out of the fit, so the clause "
@@ -169,10 +157,7 @@ def _word_embeddings(
     uses = torch.tensor([token for ids in encoded["input_ids"] for token in ids]).bincount(
         minlength=len(tokenizer)
     )
-    token_map, embed = ConceptTokenizerMap(tokenizer, vocabulary), model.get_input_embeddings()
-    words = []
-    for finding in findings:
-        ids = torch.tensor(token_map.token_ids(*finding), dtype=torch.long)
-        shares = uses[ids].double() + 0.01
-        words.append(shares / shares.sum() @ embed(ids).double())
-    return torch.stack(words)
+    token_map = ConceptTokenizerMap(tokenizer, vocabulary)
+    return word_embeddings(
+        model.get_input_embeddings(), [token_map.token_ids(*one) for one in findings], uses
+    )

@@ -1,0 +1,98 @@
+"""The classifier of a stock model's image tokens, and the linear map that puts its scores in those tokens."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from scipy.special import ndtr
+from torch import Tensor
+
+from dloss_hf.loss.calibration import RANKS, CalibratedFinding, Calibration, calibrate
+from dloss_hf.loss.classifier import judge_left_out, left_out_scores, ridge_operator
+from dloss_hf.loss.readability import Readability
+from dloss_hf.loss.target_batch import STATED, UNKNOWN
+
+# Of the mean variance. It is added to each, so that whitening does not raise what never varies.
+_LEAST_VARIANCE = 0.1
+_PENALTY = 24.0  # Whitening raises the many weak directions, so it takes more than plain features do.
+# The best F1 can come from stating a common finding in most reports, which earns nothing from the image.
+_MOST_STATED_PER_TRUE = 1.5
+# Scores of one standard deviation, for all findings together, are this long beside a stock image token.
+_SIZE_IN_TOKENS = 0.7
+
+
+@dataclass(frozen=True)
+class ImageRows:
+    """R training rows, none a copy of another, and the vocabulary's C concepts."""
+
+    means: Tensor  # [R, width]: each row's mean image token
+    scatter: Tensor  # [width, width]: the covariance of tokens about their own row's mean
+    stated: Tensor  # [R, C]: STATED, UNSTATED or UNKNOWN
+
+
+@dataclass(frozen=True)
+class TokenClassifier:
+    """For the K findings that are read, the projector's output `e` is to become `e + e @ taken @ given`."""
+
+    verdict: Readability
+    calibration: Calibration
+    taken: Tensor  # [width, K]
+    given: Tensor  # [K, width]
+
+
+def fit_token_classifier(
+    rows: ImageRows, concepts: Sequence[tuple[str, str]], words: Tensor
+) -> TokenClassifier | None:
+    """`words` [C, width] are the concepts' word embeddings. None if no finding is read."""
+    to_features = _whitening(rows)
+    features, is_known = rows.means @ to_features, rows.stated != UNKNOWN
+    is_stated = (rows.stated == STATED).double()
+    targets = (is_stated - is_stated.sum(dim=0) / is_known.sum(dim=0).clamp(min=1)) * is_known
+    held_out, stated = left_out_scores(features, targets, _PENALTY), rows.stated.numpy()
+    verdict = judge_left_out(held_out, stated)
+    if not len(read := np.flatnonzero(verdict.push)):
+        return None
+    weight = to_features @ ridge_operator(features, _PENALTY) @ targets
+    weight /= (rows.means @ weight).std(dim=0).clamp(min=1e-12)
+    scores = rows.means @ weight
+    calibration = calibrate(concepts, held_out, stated, verdict.push.tolist(), list(scores.T.numpy()))
+
+    # The nearest directions to the words that are at right angles, so that no score disturbs another.
+    left, _, right = torch.linalg.svd((words - words.mean(dim=0))[read], full_matrices=False)
+    units = left @ right
+    token_size = (rows.means.square().sum(dim=1).mean() + rows.scatter.trace()).sqrt()
+    size = _SIZE_IN_TOKENS * token_size / len(read) ** 0.5
+    directions = dict(zip((concepts[c] for c in read), (size * units).tolist(), strict=True))
+    least = calibration.threshold()
+    findings = [
+        replace(
+            one,
+            direction=[float(f"{value:.6g}") for value in directions[one.organ, one.concept]],
+            stated_above=_threshold(one, least),
+        )
+        if one.scores
+        else one
+        for one in calibration.findings
+    ]
+    taken = size * weight[:, read] - units.T
+    return TokenClassifier(verdict, Calibration(findings), taken, units)
+
+
+def _threshold(finding: CalibratedFinding, least_probability: float) -> float:
+    for_f1 = np.interp(least_probability, finding.probabilities, finding.scores)
+    unstated = 1 - _MOST_STATED_PER_TRUE * finding.prevalence
+    return float(max(for_f1, np.interp(unstated, ndtr(RANKS), finding.scores)))
+
+
+def _whitening(rows: ImageRows) -> Tensor:
+    """[width, width]: from a mean token to the classifier's features.
+
+    What varies within one image is scaled down, since a decoder attends to some tokens more than to others.
+    The mean of all images is taken out, since many projectors have no bias that could cancel it.
+    """
+    variances, axes = torch.linalg.eigh(rows.scatter)
+    least = _LEAST_VARIANCE * (variances.mean() + rows.means.var(dim=0).mean()).clamp(min=1e-12)
+    whitening = axes * (variances.relu() + least).rsqrt()
+    common = torch.nn.functional.normalize(rows.means.mean(dim=0) @ whitening, dim=0)
+    return whitening - torch.outer(whitening @ common, common)
