@@ -12,7 +12,7 @@ from dloss_hf.concepts.lexicon import Concept
 from dloss_hf.concepts.vocabulary import ConceptVocabulary, as_vocabulary
 from dloss_hf.files.errors import DlossError, require
 from dloss_hf.generation.finished_rows import generating_module
-from dloss_hf.heads.image_tokens import ShownScores, at_decoder_input, image_positions
+from dloss_hf.heads.image_tokens import ImageTokens, ShownScores, mean_token
 from dloss_hf.loss.calibration import CALIBRATION_FILE, Calibration
 from dloss_hf.loss.target_batch import STATED, UNSTATED
 from dloss_hf.models.trained import model_file
@@ -82,7 +82,7 @@ def finding_scores(
     def catch_and_show(embeddings: torch.Tensor, is_image: torch.Tensor) -> torch.Tensor:
         shown, scores = ShownScores(calibration), np.zeros((len(embeddings), len(calibration.findings)))
         is_read = [bool(finding.scores) for finding in calibration.findings]
-        scores[:, is_read] = shown.read(embeddings, is_image).cpu().numpy()
+        scores[:, is_read] = shown.of_means(mean_token(embeddings, is_image)).cpu().numpy()
         caught.append(scores)
         if choose is None:
             return embeddings
@@ -105,10 +105,14 @@ def finding_scores(
             masses = [logp[:, finding.token_ids].logsumexp(dim=1) for finding in calibration.findings]
             caught.append(torch.stack(masses, dim=1).cpu().numpy())
 
-    if calibration.is_in_image_tokens:
-        with at_decoder_input(model, image_positions(model, batch), catch_and_show):
+    if calibration.projector_sample:
+        tokens = ImageTokens(model)
+        require(
+            tokens.has_weight(calibration.projector_sample),
+            f"{CALIBRATION_FILE} is another model's. Load the model, with its adapter, from the same folder.",
+        )
+        with tokens.changed(tokens.positions(batch), catch_and_show):
             yield caught
-        require(caught, f"The prompt has no image tokens, or {CALIBRATION_FILE} is another model's.")
         return
     if any(not finding.token_ids for finding in calibration.read):
         require(getattr(model, "calibration", None) == calibration, f"{CALIBRATION_FILE} is another model's.")

@@ -1,49 +1,75 @@
 """The image tokens that a decoder is given, and the scores that a fitted projector has put in them."""
 
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from dloss_hf.heads.model_parts import text_decoder
+from dloss_hf.heads.interception import replaced
+from dloss_hf.heads.model_parts import VisionParts, text_decoder
 from dloss_hf.heads.output_layer import pretrained_models
 from dloss_hf.loss.calibration import Calibration
 from dloss_hf.loss.target_batch import STATED, UNSTATED
 
 # In standard deviations. A decoder learns a wide gap between "stated" and "not stated" from few reports.
 MARGIN = 1.0
+# The cosine between a finding's direction and the middle layer's output, for a score of 1.
+_RELAYED_SIZE, _RELAYED_RANGE = 0.08, (-3, 4)
 
 
-def image_positions(model: nn.Module, inputs: Mapping[str, Any], ends: Tensor | None = None) -> Tensor | None:
-    """[B, T] bool: the image placeholders, up to each row's column in `ends` [B]. None if not known."""
-    names = ("image_token_id", "image_token_index")
-    marks = (getattr(inner.config, name, None) for inner in pretrained_models(model) for name in names)
-    mark, ids = next((mark for mark in marks if mark is not None), None), inputs.get("input_ids")
-    if mark is None or ids is None:
-        return None
-    if ends is None:
-        return ids == mark
-    return (ids == mark) & (torch.arange(ids.shape[1], device=ids.device) < ends[:, None])
+class ImageTokens:
+    """Where a model's images enter its decoder. It is made once, since finding that walks every module."""
 
+    def __init__(self, model: nn.Module) -> None:
+        self.model, self.decoder, self.projectors = model, text_decoder(model), VisionParts(model).projectors
+        parts = self.decoder.modules() if self.decoder else ()
+        self.layers = next((part for part in parts if isinstance(part, nn.ModuleList)), ())
+        names = ("image_token_id", "image_token_index")
+        marks = (getattr(inner.config, name, None) for inner in pretrained_models(model) for name in names)
+        self._mark = next((mark for mark in marks if mark is not None), None)
 
-def at_decoder_input(
-    model: nn.Module, is_image: Tensor | None, change: Callable[[Tensor, Tensor], Tensor]
-) -> AbstractContextManager[Any]:
-    """In a pass on that batch, `change` gets the embeddings [B, T, width] and `is_image` [B, T]."""
-    if is_image is None:
-        return nullcontext()
-
-    def hook(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
-        given = kwargs.get("inputs_embeds")
-        if given is None or given.shape[1] != is_image.shape[1] or len(given) % len(is_image):
+    def positions(self, inputs: Mapping[str, Any], ends: Tensor | None = None) -> Tensor | None:
+        """[B, T] bool: the placeholders, up to each row's column in `ends` [B]. None if they are unknown."""
+        if self._mark is None or (ids := inputs.get("input_ids")) is None:
             return None
-        own = is_image.to(given.device).repeat_interleave(len(given) // len(is_image), dim=0)  # for beams
-        with torch.autocast(given.device.type, enabled=False):
-            return args, kwargs | {"inputs_embeds": change(given, own)}
+        is_early = True if ends is None else torch.arange(ids.shape[1], device=ids.device) < ends[:, None]
+        return (ids == self._mark) & is_early
 
-    return text_decoder(model).register_forward_pre_hook(hook, with_kwargs=True)
+    def changed(
+        self, is_image: Tensor | None, change: Callable[[Tensor, Tensor], Tensor]
+    ) -> AbstractContextManager[Any]:
+        """In a pass on that batch, `change` gets the decoder's input [B, T, width] and `is_image` [B, T]."""
+        if is_image is None:
+            return nullcontext()
+
+        def hook(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+            given = kwargs.get("inputs_embeds")
+            if given is None or given.shape[1] != is_image.shape[1] or len(given) % len(is_image):
+                return None
+            own = is_image.to(given.device).repeat_interleave(len(given) // len(is_image), dim=0)  # for beams
+            with torch.autocast(given.device.type, enabled=False):
+                return args, kwargs | {"inputs_embeds": change(given, own)}
+
+        return self.decoder.register_forward_pre_hook(hook, with_kwargs=True)
+
+    @contextmanager
+    def at_middle(self, look: Callable[[Tensor], None]) -> Iterator[None]:
+        """In each pass, `look` gets the output [B, T, width] of the decoder's middle layer."""
+        layer = self.layers[(len(self.layers) - 1) // 2]
+        with (
+            replaced(layer, "gradient_checkpointing", False),  # One kind of it would hide the gradient.
+            layer.register_forward_hook(lambda _, __, out: look(out[0] if isinstance(out, tuple) else out)),
+        ):
+            yield
+
+    def has_weight(self, sample: list[float]) -> bool:
+        """Whether a weight of the projector starts with these values, in any precision."""
+        wanted = torch.tensor(sample)
+        weights = (weight for part in self.projectors for weight in part.parameters())
+        starts = (weight.detach().flatten()[: len(sample)].float().cpu() for weight in weights)
+        return any(len(one) == len(wanted) and (one - wanted).norm() < 0.01 * wanted.norm() for one in starts)
 
 
 def mean_token(embeddings: Tensor, is_image: Tensor) -> Tensor:
@@ -60,15 +86,22 @@ class ShownScores:
         self._directions = torch.tensor([one.direction for one in calibration.read])
         self._thresholds = torch.tensor([one.stated_above for one in calibration.read])
 
-    def read(self, embeddings: Tensor, is_image: Tensor) -> Tensor:
-        """[B, K], from `embeddings` [B, T, width] and `is_image` [B, T]."""
-        directions = self._directions.to(embeddings.device)
-        return mean_token(embeddings, is_image) @ directions.T / directions.square().sum(dim=1)
+    def of_means(self, means: Tensor) -> Tensor:
+        """[B, K], from each row's mean image token, [B, width]."""
+        self._directions = directions = self._directions.to(means.device)
+        return means @ directions.T / directions.square().sum(dim=1)
 
     def corrected(self, embeddings: Tensor, is_image: Tensor, stated: Tensor) -> Tensor:
         """The embeddings, with each score on the side of its threshold that `stated` [B, K] asks for."""
-        scores, device = self.read(embeddings, is_image), embeddings.device
+        scores, device = self.of_means(mean_token(embeddings, is_image)), embeddings.device
         above, stated = scores - self._thresholds.to(device), stated.to(device)
         shift = (MARGIN - above).relu() * (stated == STATED) - (MARGIN + above).relu() * (stated == UNSTATED)
-        moved = (shift @ self._directions.to(device)).to(embeddings.dtype)
+        moved = (shift @ self._directions).to(embeddings.dtype)
         return embeddings + is_image[..., None] * moved[:, None]
+
+    def relay_errors(self, states: Tensor, scores: Tensor) -> Tensor:
+        """[B, T]: how far the decoder's `states` [B, T, width] are from holding the `scores` [B, K]."""
+        with torch.autocast(states.device.type, enabled=False):
+            directions = nn.functional.normalize(self._directions.to(states.device))
+            held = nn.functional.normalize(states.float(), dim=2) @ directions.T / _RELAYED_SIZE
+        return (held - scores.to(states.device).clamp(*_RELAYED_RANGE)[:, None]).square().mean(dim=2)

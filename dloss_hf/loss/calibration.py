@@ -51,14 +51,11 @@ class CalibratedFinding:
 class Calibration:
     findings: list[CalibratedFinding]
     token_ids: list[int] = field(default_factory=list)  # of every concept, normal wording too
+    projector_sample: list[float] = field(default_factory=list)  # of a fitted one's weights, to know it by
 
     @property
     def read(self) -> list[CalibratedFinding]:
         return [finding for finding in self.findings if finding.scores]
-
-    @property
-    def is_in_image_tokens(self) -> bool:
-        return any(finding.direction for finding in self.findings)
 
     def threshold(self, wanted: str | None = None, least: float = 0.0) -> float:
         """The least probability of a chosen finding: for the best F1, or `least` "precision" or "recall".
@@ -88,9 +85,8 @@ class Calibration:
     def load(cls, path: Path) -> "Calibration":
         content = read_versioned(path, _KIND, _VERSION)
         with reading(path, "is damaged"):
-            return cls(
-                [CalibratedFinding(**finding) for finding in content["findings"]], content["token_ids"]
-            )
+            findings = [CalibratedFinding(**finding) for finding in content["findings"]]
+            return cls(findings, content["token_ids"], content.get("projector_sample", []))
 
 
 def calibrate(

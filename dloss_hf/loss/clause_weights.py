@@ -33,7 +33,7 @@ def evidence_weights(log_mass: Tensor, usual_mass: Tensor, push: Tensor, targets
 
 
 def token_weights(factor: Tensor, targets: TargetBatch) -> Tensor:
-    """[B, T], from a `factor` for each concept's clause, [C] or [B, A, C]."""
+    """[B, T], from a `factor` for each concept's clause, [A, C] or [B, A, C]."""
     weight, counts = targets["clause_weight"] * factor, targets["token_weight"] > 0
     spans = targets["clause"].flatten(1, 2).unflatten(2, (2, 2))[..., None]
     columns = torch.arange(counts.shape[1], device=counts.device)

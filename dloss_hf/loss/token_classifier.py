@@ -20,6 +20,8 @@ _PENALTY = 24.0  # Whitening raises the many weak directions, so it takes more t
 _MOST_STATED_PER_TRUE = 1.5
 # Scores of one standard deviation, for all findings together, are this long beside a stock image token.
 _SIZE_IN_TOKENS = 0.7
+# Of a token's squared length. A fit leaves about a third there, and a stock projector far less.
+_SHARE_OF_EARLIER_SCORES = 0.15
 
 
 @dataclass(frozen=True)
@@ -30,21 +32,33 @@ class ImageRows:
     scatter: Tensor  # [width, width]: the covariance of tokens about their own row's mean
     stated: Tensor  # [R, C]: STATED, UNSTATED or UNKNOWN
 
+    @property
+    def token_size(self) -> Tensor:
+        return (self.means.square().sum(dim=1).mean() + self.scatter.trace()).sqrt()
+
 
 @dataclass(frozen=True)
 class TokenClassifier:
-    """For the K findings that are read, the projector's output `e` is to become `e + e @ taken @ given`."""
+    """The scores of K findings take the place of what image tokens hold in K directions."""
 
     verdict: Readability
     calibration: Calibration
     taken: Tensor  # [width, K]
     given: Tensor  # [K, width]
 
+    def applied_to(self, values: Tensor) -> Tensor:
+        """`values` [..., width] are tokens, or the weights that make them."""
+        exact = values.cpu().double()
+        return exact + exact @ self.taken @ self.given
+
 
 def fit_token_classifier(
     rows: ImageRows, concepts: Sequence[tuple[str, str]], words: Tensor
 ) -> TokenClassifier | None:
     """`words` [C, width] are the concepts' word embeddings. None if no finding is read."""
+    words = words - words.mean(dim=0)
+    kept = _without_earlier_scores(rows, words)
+    rows = ImageRows(rows.means @ kept, kept @ rows.scatter @ kept, rows.stated)
     to_features = _whitening(rows)
     features, is_known = rows.means @ to_features, rows.stated != UNKNOWN
     is_stated = (rows.stated == STATED).double()
@@ -53,16 +67,15 @@ def fit_token_classifier(
     verdict = judge_left_out(held_out, stated)
     if not len(read := np.flatnonzero(verdict.push)):
         return None
-    weight = to_features @ ridge_operator(features, _PENALTY) @ targets
+    weight = to_features @ (ridge_operator(features, _PENALTY) @ targets)
     weight /= (rows.means @ weight).std(dim=0).clamp(min=1e-12)
     scores = rows.means @ weight
     calibration = calibrate(concepts, held_out, stated, verdict.push.tolist(), list(scores.T.numpy()))
 
     # The nearest directions to the words that are at right angles, so that no score disturbs another.
-    left, _, right = torch.linalg.svd((words - words.mean(dim=0))[read], full_matrices=False)
+    left, _, right = torch.linalg.svd(words[read], full_matrices=False)
     units = left @ right
-    token_size = (rows.means.square().sum(dim=1).mean() + rows.scatter.trace()).sqrt()
-    size = _SIZE_IN_TOKENS * token_size / len(read) ** 0.5
+    size = _SIZE_IN_TOKENS * rows.token_size / len(read) ** 0.5
     directions = dict(zip((concepts[c] for c in read), (size * units).tolist(), strict=True))
     least = calibration.threshold()
     findings = [
@@ -75,8 +88,21 @@ def fit_token_classifier(
         else one
         for one in calibration.findings
     ]
-    taken = size * weight[:, read] - units.T
+    taken = size * kept @ weight[:, read] - units.T
     return TokenClassifier(verdict, Calibration(findings), taken, units)
+
+
+def _without_earlier_scores(rows: ImageRows, words: Tensor) -> Tensor:
+    """[width, width]: takes the words' directions out of a projector that has been fitted before.
+
+    Its scores there have seen these rows' reports, and would give a left-out row away.
+    """
+    identity = torch.eye(words.shape[1], dtype=words.dtype)
+    if 2 * len(words) > len(identity):
+        return identity
+    along_words = torch.linalg.pinv(words, rtol=1e-6) @ words
+    share = (rows.means @ along_words).var(dim=0).sum() / rows.token_size**2
+    return identity - along_words if share > _SHARE_OF_EARLIER_SCORES else identity
 
 
 def _threshold(finding: CalibratedFinding, least_probability: float) -> float:

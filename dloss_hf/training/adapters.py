@@ -2,10 +2,11 @@
 
 import json
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from weakref import WeakKeyDictionary
 
+from peft.utils import ModulesToSaveWrapper
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
@@ -44,6 +45,27 @@ def unfrozen_by_hand(model: nn.Module) -> dict[str, nn.Parameter]:
         listed = (config.auto_mapping or {}).get(_TRAINED_WEIGHTS, ())
         trained.update(name for name in own if name.removeprefix(PEFT_PREFIX) in listed)
     return {name: weight for name, weight in own.items() if name in trained}
+
+
+def copy_into_adapter(model: nn.Module, modules: Collection[nn.Module]) -> Callable[[], None]:
+    """Does what `modules_to_save` would have done, so the base stays as it is. Returns a way to undo it."""
+    ((adapter, config),) = getattr(model, "peft_config", {}).items()
+    listed, named = config.modules_to_save, {n: part for n, part in model.named_modules() if part in modules}
+    config.modules_to_save = [*(listed or ()), *(name.removeprefix(PEFT_PREFIX) for name in named)]
+
+    def put(name: str, module: nn.Module) -> None:
+        parent, _, child = name.rpartition(".")
+        setattr(model.get_submodule(parent), child, module)
+
+    def undo() -> None:
+        config.modules_to_save = listed
+        for name, module in named.items():
+            put(name, module)
+
+    for name, module in named.items():
+        put(name, wrapper := ModulesToSaveWrapper(module, adapter).train(module.training))
+        wrapper.set_adapter(adapter)
+    return undo
 
 
 def check_saveable(model: nn.Module, uses_fsdp: bool) -> None:

@@ -3,8 +3,6 @@
 import json
 from collections import Counter
 from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +13,6 @@ from torch import Tensor
 
 from dloss_hf.concepts.vocabulary import ConceptVocabulary
 from dloss_hf.files.versioned import read_versioned, write_versioned
-from dloss_hf.heads.image_tokens import ShownScores, at_decoder_input, image_positions
 from dloss_hf.loss.calibration import CALIBRATION_FILE, Calibration, calibrate
 from dloss_hf.loss.clause_weights import evidence_weights, token_weights
 from dloss_hf.loss.readability import LEAST_REPORTS, Readability, judge
@@ -23,6 +20,7 @@ from dloss_hf.loss.target_batch import UNKNOWN, TargetBatch, concept_token_ids
 from dloss_hf.training.checkpoints import STATE_FILE
 from dloss_hf.training.held_out import HeldOutTable, StudyScores
 from dloss_hf.training.recent_scores import RecentScores
+from dloss_hf.training.showing import Showing
 
 READING_FILE, SCORES_FILE = "dloss_reading.json", "dloss_scores.safetensors"
 RECENT_FILE = "dloss_recent.safetensors"
@@ -48,6 +46,7 @@ class ClauseGate:
         self._names = [name if uses[name] == 1 else f"{organ}/{name}" for organ, name in concepts]
         self._concepts, self._reader = concepts, _MODEL
         self.fitted: Calibration | None = None  # of the classifier that was written into the projector
+        self._showing: Showing | None = None
         self._announced: list[str] = []
         self._first_push: int | None = None  # the step
         self._is_judged = [False] * len(concepts)
@@ -70,27 +69,27 @@ class ClauseGate:
     def adopt_fitted(self, verdict: Readability, calibration: Calibration) -> None:
         """As `adopt`, for a stock model's projector."""
         self.reading, self.is_measuring, self._reader = verdict.reading, False, _FITTED
-        self.fitted, self._shown, self.is_new = calibration, ShownScores(calibration), False
+        self.fitted, self.is_new = calibration, False
         self._set_push(verdict.push.tolist())
         self._is_judged = verdict.is_judged.tolist()
 
-    def showing_findings(
-        self, model: Any, inputs: Mapping[str, Any], targets: TargetBatch
-    ) -> AbstractContextManager[Any]:
-        """For a training pass. A fitted projector's scores are corrected where the report disagrees.
+    def showing(self, model: Any) -> Showing | None:
+        if self.fitted and not self._showing:
+            self._showing = Showing(model, self.fitted, self._concepts)
+        return self._showing
 
-        The decoder then learns to say what it is shown. From true scores, which are often wrong, it would
-        learn that a normal report is the safest.
-        """
-        if not self.fitted:
-            return nullcontext()
-        stated = targets["stated"][:, 0, [self._concepts.index(one) for one in self._shown.findings]]
-        is_image = image_positions(model, inputs, targets["grounding_column"][:, 0])
-        return at_decoder_input(model, is_image, partial(self._shown.corrected, stated=stated))
+    def drop_fit(self) -> None:
+        """For a model or data set that it no longer describes. The projector may then be fitted again."""
+        self.fitted, self.reading, self._reader, self._showing = None, None, _MODEL, None
+        self.is_new = self.is_measuring = True
+        self._is_judged = [False] * len(self._names)
+        self._set_push([0.0] * len(self._names))
 
     def measure_again(self) -> None:
         """For the first epoch on another data set."""
-        self.is_measuring = self._reader == _MODEL
+        self.is_measuring = self._reader != _ALIGNED
+        if self.fitted:
+            self.drop_fit()
 
     def forget_step(self) -> None:
         self._step_usual = torch.zeros_like(self._usual)
@@ -150,8 +149,9 @@ class ClauseGate:
 
     def clause_weights(self, log_mass: Tensor, targets: TargetBatch) -> Tensor:
         """[B, T], from `log_mass` [B, A, C]."""
-        if self.fitted:  # The decoder has been shown the findings, so their masses are no evidence.
-            return token_weights(self._push.to(log_mass.device) > 0, targets)
+        if self.fitted:  # Each row's first report has been shown its findings, so masses are no evidence.
+            is_shown = torch.arange(log_mass.shape[1], device=log_mass.device)[:, None] == 0
+            return token_weights(is_shown & (self._push.to(log_mass.device) > 0), targets)
         mass, count = self._usual.to(log_mass.device)
         usual = torch.where(count > 0, mass / count, 1.0)
         return evidence_weights(log_mass, usual, self._push.to(log_mass.device), targets)
@@ -207,7 +207,9 @@ class ClauseGate:
             self._recent.save(folder / RECENT_FILE)
 
     def resume(self, folder: Path) -> None:
-        self.is_new = False
+        path = folder / CALIBRATION_FILE
+        calibration = Calibration.load(path) if path.is_file() else Calibration([])
+        self.is_new = bool(calibration.projector_sample)  # It is fitted again if the vocabulary has changed.
         self.is_measuring = (json.loads((folder / STATE_FILE).read_bytes()).get("epoch") or 0) < 1
         if not (folder / READING_FILE).is_file():
             return
@@ -226,7 +228,6 @@ class ClauseGate:
         if (folder / SCORES_FILE).is_file():
             self.table = HeldOutTable.load(folder / SCORES_FILE)
             self._recent.resume(folder / RECENT_FILE)
-        path = folder / CALIBRATION_FILE
-        if path.is_file() and (calibration := Calibration.load(path)).is_in_image_tokens:
+        if calibration.projector_sample:
             verdict = Readability(np.array(self.push), self.reading, np.array(self._is_judged))
             self.adopt_fitted(verdict, calibration)

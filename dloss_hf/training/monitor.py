@@ -136,9 +136,11 @@ class Monitor:
         due, self._due = self._due, {}
         return due
 
-    def note_weights_from(self, checkpoint: Path) -> None:
+    def note_weights_from(self, checkpoint: Path) -> bool:
+        """Returns whether their projector was fitted."""
         path = checkpoint / CALIBRATION_FILE
         self._is_loaded, self._loaded = True, Calibration.load(path) if path.is_file() else None
+        return bool(self._loaded and self._loaded.projector_sample)
 
     def save_calibration(self, setup: Setup, folder: Path) -> None:
         if calibration := self._calibration(setup):

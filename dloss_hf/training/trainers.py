@@ -22,7 +22,7 @@ from dloss_hf.training.data import DataSetup, PruningCollator, is_tokenised
 from dloss_hf.training.model_card import CARD_FILE, RunFacts, is_our_card, write_model_card
 from dloss_hf.training.monitor import Monitor, stock_objective
 from dloss_hf.training.processes import collated_by_each_process, others_waiting
-from dloss_hf.training.projector_fit import fit_projector, hold_still
+from dloss_hf.training.projector_fit import TrainingRows, fit_projector, make_projector_writable
 from dloss_hf.training.restoring import restore_weights
 from dloss_hf.training.saved_prompt import save_prompt
 from dloss_hf.training.setups import (
@@ -149,14 +149,10 @@ class DiagnosticTrainerMixin(_Base):
     def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
         # Here, and not in `train`, `model_init` has made the model.
         own, collator = self._dloss, self._get_collator_with_removed_columns(self.data_collator)
-        fit_projector(
-            Setup.of(self),
-            own.monitor.gate,
-            self.train_dataset,
-            collator,
-            own.step.shortcuts,
-            own.fits_projector,
+        rows = TrainingRows(
+            self.train_dataset, collator, self._prepare_inputs, is_users_own(self.get_train_dataloader)
         )
+        fit_projector(Setup.of(self), own.monitor.gate, rows, own.step.shortcuts, own.fits_projector)
         return super()._inner_training_loop(*args, **kwargs)
 
     # The data
@@ -211,8 +207,8 @@ class DiagnosticTrainerMixin(_Base):
             is_ours = type(self).compute_loss is DiagnosticTrainerMixin.compute_loss
             held.has_one_pass = is_ours and not is_users_own(super().training_step)
             loss = super().training_step(model, rest, *args, **kwargs)
-        if (gate := self._dloss.monitor.gate) and gate.fitted:
-            hold_still(self.model)
+        if (gate := self._dloss.monitor.gate) and (showing := gate.showing(self.model)):
+            showing.hold_projector()
         require(
             held.was_scored,
             f"{type(self).__name__} trained a step without Diagnostic Loss: its compute_loss does not call "
@@ -326,7 +322,8 @@ class DiagnosticTrainerMixin(_Base):
         self.accelerator.wait_for_everyone()  # The state file comes next, and vouches for every process.
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, *args: Any, **kwargs: Any) -> None:
-        self._dloss.monitor.note_weights_from(Path(resume_from_checkpoint))
+        if self._dloss.monitor.note_weights_from(Path(resume_from_checkpoint)):
+            make_projector_writable(self.model)
         if not restore_weights(Setup.of(self), Path(resume_from_checkpoint)):
             super()._load_from_checkpoint(resume_from_checkpoint, *args, **kwargs)
 
@@ -385,7 +382,8 @@ class DiagnosticTrainerMixin(_Base):
 def _run_facts(trainer: DiagnosticTrainerMixin) -> RunFacts:
     data, monitor = trainer._dloss.data, trainer._dloss.monitor
     repository = getattr(trainer, "hub_model_id", None)
-    return RunFacts(trainer.state.log_history, monitor.ever_nonzero, data.processing, data.prompt, repository)
+    history, is_fitted = trainer.state.log_history, bool(monitor.gate and monitor.gate.fitted)
+    return RunFacts(history, monitor.ever_nonzero, data.processing, data.prompt, repository, is_fitted)
 
 
 class DiagnosticTrainer(DiagnosticTrainerMixin, Trainer):

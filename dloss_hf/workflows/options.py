@@ -53,6 +53,7 @@ class ModelOptions:
     lora_targets: list[str] | None = option(None, "such as q_proj, vision.q_proj or vision; default: decoder")
     load_in_4bit: bool = option(False, "QLoRA: hold the frozen decoder in 4 bits (the qlora extra)")
     projector_modules: list[str] | None = option(None, "modules to train whole; default: the projector")
+    fit_projector: bool | None = option(None, "write a classifier into it; default: up to 20,000 rows")
     tile_images: bool = option(False, "let the processor cut each image into tiles")
     max_image_size: int = option(1024, "shrink images to this many pixels a side; 0 keeps them")
     image_size: int | None = option(None, "the pixels a side that the tower sees, if it takes several sizes")

@@ -1,16 +1,18 @@
-# SmolVLM with LoRA on chest X-rays, for one GPU. Run it as openi-small.yaml says.
-# These settings have not been tuned, or run on a GPU.
+# SmolVLM with LoRA on chest X-rays, as in benchmarks/openi/swap.py. It needs no GPU.
+# Run it as openi-small.yaml says. On a GPU, add --bf16 --image-size 512.
 
 concepts: chest-xray
 text_column: findings
+prompt: Findings?
 
 model: HuggingFaceTB/SmolVLM-256M-Instruct
+image_size: 256
+image_cache: image-cache
+lora_dropout: 0
 
-num_train_epochs: 6
-per_device_train_batch_size: 16
+num_train_epochs: 1
+per_device_train_batch_size: 4
 learning_rate: 5.0e-4
-warmup_steps: 0.1
-weight_decay: 0.01
-bf16: true
-dataloader_num_workers: 4
-logging_steps: 20
+lr_scheduler_type: cosine
+warmup_steps: 0
+logging_steps: 10

@@ -64,8 +64,8 @@ def collate(chosen):
     }
 
 
-def stock_model():
-    return families.build("llava", hidden_size=32, intermediate_size=64, initializer_range=0.05)
+def stock_model(**settings):
+    return families.build("llava", hidden_size=32, intermediate_size=64, initializer_range=0.05, **settings)
 
 
 def trainer(data, folder, seed=0, collator=collate, model=None, given=None, **settings):

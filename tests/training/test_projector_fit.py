@@ -8,11 +8,11 @@ import peft
 import pytest
 import torch
 
-from dloss_hf import DiagnosticLossConfig, DlossError, generate_reports
+from dloss_hf import ConceptVocabulary, DiagnosticLossConfig, DlossError, generate_reports
 from dloss_hf.generation.decoding import Decoding, write_batch
 from dloss_hf.generation.findings import load_calibration
 from dloss_hf.generation.guide import Guide
-from dloss_hf.heads.image_tokens import ShownScores
+from dloss_hf.heads.image_tokens import ShownScores, mean_token
 from dloss_hf.heads.model_parts import VisionParts
 from dloss_hf.loss.calibration import CalibratedFinding, Calibration
 from dloss_hf.training import projector_fit
@@ -21,18 +21,21 @@ from tests.generation.test_guide import SHOWN, Prompts
 from tests.training import drawn, families, runs
 
 pytestmark = pytest.mark.filterwarnings("ignore:The clause term never started")
-IN_FOURS = {"per_device_train_batch_size": 4}
+REENTRANT = {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"use_reentrant": True}}
+TWO_EPOCHS = {"per_device_train_batch_size": 8, "num_train_epochs": 2}
 
 
 def noisy_rows(count, seed=0):
-    """Two rows in five have another row's picture."""
-    rows, others = drawn.rows(count, SHOWN, seed=seed), drawn.rows(count, SHOWN, seed=seed + 100)
-    return [row | {"pixels": others[n]["pixels"]} if n % 5 < 2 else row for n, row in enumerate(rows)]
+    """Three reports in five call the picture normal whatever it shows, so that is always the safest."""
+    rows = drawn.rows(count, SHOWN, seed=seed)
+    return [row | {"report": drawn.report([])} if n % 5 < 3 else row for n, row in enumerate(rows)]
 
 
 def stock_model():
-    model = drawn.stock_model()
-    families.tower_of(model).requires_grad_(False)
+    model = drawn.stock_model(num_hidden_layers=2)
+    for name, weight in families.tower_of(model).requires_grad_(False).named_parameters():
+        if "position_embedding" in name:  # Or its norm would make a patch of noise as loud as a finding.
+            weight.normal_(std=1.0)
     return model
 
 
@@ -93,12 +96,16 @@ def clear_rows():
 
 
 @pytest.fixture(scope="module")
-def trained(tmp_path_factory):
-    folder, model = tmp_path_factory.mktemp("fitted"), stock_model()
-    trainer = drawn.trainer(noisy_rows(800), folder, model=model, **IN_FOURS)
-    trainer.train()
-    trainer.save_model()
-    return model, folder
+def trainer(tmp_path_factory):
+    made = drawn.trainer(noisy_rows(800), tmp_path_factory.mktemp("fit"), model=stock_model(), **TWO_EPOCHS)
+    made.train()
+    made.save_model()
+    return made
+
+
+@pytest.fixture
+def trained(trainer):
+    return trainer.model, trainer.args.output_dir
 
 
 def test_the_projector_shows_a_ridge_fits_scores_throughout_training(trained):
@@ -112,11 +119,11 @@ def test_plain_generation_follows_the_classifier_with_no_code_of_ours(trained, t
     (model, folder), rows = trained, clear_rows()
     above = shown_scores(model, rows).numpy() - [one.stated_above for one in TRAINED_HERE[model][1].read]
     stated = states(write(type(model).from_pretrained(folder), rows))
-    assert stated[above > 1].mean() > 0.9
-    assert stated[above < -1].mean() < 0.1
+    assert stated[above > 0].mean() > 0.8
+    assert stated[above < -1].mean() < 0.02
 
     given = {"diagnostic_config": DiagnosticLossConfig.cross_entropy_only()}
-    plain = drawn.trainer(noisy_rows(800), tmp_path, model=stock_model(), given=given, **IN_FOURS)
+    plain = drawn.trainer(noisy_rows(800), tmp_path, model=stock_model(), given=given, **TWO_EPOCHS)
     plain.train()
     truth = np.array([[name in row["report"] for name in SHOWN] for row in rows])
     ours, theirs = (
@@ -147,6 +154,27 @@ def test_the_guide_reads_the_classifier_and_turns_the_dial(trained):
         assert given == pytest.approx(np.interp(scores, nodule.scores, nodule.probabilities), abs=1e-3)
 
 
+def test_a_guided_decoder_is_shown_just_the_chosen_findings(trained):
+    (model, folder), given = trained, []
+    vocabulary, calibration = load_calibration(str(folder))
+    first_layer = model.model.language_model.layers[0]
+    with first_layer.register_forward_pre_hook(lambda _, args: given.append(args[0])):
+        reports = write(model, clear_rows(), Guide(vocabulary, calibration, "recall=0.1"), "recall=0.1")
+    directions = torch.tensor([finding.direction for finding in calibration.read])
+    scores = given[0][:, 1:5].mean(dim=1) @ torch.linalg.pinv(directions)
+    above = scores - torch.tensor([finding.stated_above for finding in calibration.read])
+    chosen = [[f"chest/{name}" in report.findings["chosen"] for name in SHOWN] for report in reports]
+    assert (above > 0).tolist() == chosen
+    assert above.abs().min() == pytest.approx(1, abs=1e-3)
+
+
+def test_a_guide_knows_its_model_in_half_precision_and_refuses_the_base(trained):
+    guide = Guide(*load_calibration(str(trained[1])), "f1")
+    assert len(write(copy.deepcopy(trained[0]).bfloat16(), clear_rows()[:2], guide, "f1")) == 2
+    with pytest.raises(DlossError, match="another model's"):
+        write(stock_model(), clear_rows()[:2], guide, "f1")
+
+
 def test_a_score_is_corrected_only_as_far_as_its_report_disagrees():
     findings = [
         CalibratedFinding("a", name, 0.1, [0], [0.1], direction=direction, stated_above=1.5)
@@ -154,16 +182,50 @@ def test_a_score_is_corrected_only_as_far_as_its_report_disagrees():
     ]
     shown, is_image = ShownScores(Calibration(findings)), torch.tensor([[False, True, True]] * 3)
     embeddings = torch.tensor([[[9.0, 9, 9], [1, 1, 5], [-1, 2, 7]]] * 3)
-    assert shown.read(embeddings, is_image).tolist() == [[0, 3]] * 3
+    assert shown.of_means(mean_token(embeddings, is_image)).tolist() == [[0, 3]] * 3
     corrected = shown.corrected(embeddings, is_image, torch.tensor([[1, 1], [0, 0], [-1, -1]]))
-    assert shown.read(corrected, is_image).tolist() == [[2.5, 3], [0, 0.5], [0, 3]]
+    assert shown.of_means(mean_token(corrected, is_image)).tolist() == [[2.5, 3], [0, 0.5], [0, 3]]
     assert torch.equal(corrected[:, 0], embeddings[:, 0])
     assert torch.equal(corrected[..., 2], embeddings[..., 2])
 
 
-def test_evaluation_is_not_shown_the_reports(tmp_path):
-    trainer = drawn.trainer(noisy_rows(800), tmp_path, model=stock_model(), **IN_FOURS)
+def relay_by_hand(model, data, calibration):
+    """The sum over the labels of each row alone, whose image tokens are moved one finding at a time."""
+    total, decoder = 0.0, model.model.language_model
+    for row in data:
+        batch, tokens, wanted = drawn.collate([row]), image_tokens(model, [row])[0].float(), []
+        for finding in calibration.read:
+            direction = torch.tensor(finding.direction)
+            score = float(tokens.mean(dim=0) @ direction / direction.square().sum())
+            is_stated, bound = finding.concept in row["report"], finding.stated_above
+            wanted.append(max(score, bound + 1) if is_stated else min(score, bound - 1))
+            tokens += (wanted[-1] - score) * direction
+        given = decoder.embed_tokens(batch["input_ids"]).detach()
+        given[0, 1:5] = tokens
+        states = decoder(inputs_embeds=given, output_hidden_states=True).hidden_states[1][0]
+        for state in states[batch["labels"][0] != -100]:
+            for finding, score in zip(calibration.read, wanted, strict=True):
+                cosine = torch.cosine_similarity(state, torch.tensor(finding.direction), dim=0)
+                total += (cosine / 0.08 - min(max(score, -3), 4)) ** 2 / len(wanted)
+    return total
+
+
+@pytest.mark.parametrize("settings", [{}, runs.IN_FOURS | REENTRANT])
+def test_the_relay_term_is_the_one_written_by_hand(settings, tmp_path):
+    data, model = noisy_rows(400), stock_model()
+    settings = {"per_device_train_batch_size": 8, "max_steps": 1, "logging_steps": 1, **settings}
+    trainer = drawn.trainer(data, tmp_path, model=model, learning_rate=0.0, **settings)
+    trainer._get_train_sampler = torch.utils.data.SequentialSampler
     trainer.train()
+    logged, labels = trainer.state.log_history[0], (drawn.collate(data[:8])["labels"] != -100).sum()
+    expected = relay_by_hand(model.eval(), data[:8], TRAINED_HERE[model][1]) / labels
+    assert logged["dloss_relay"] == pytest.approx(expected.item(), rel=1e-3)
+    others = 0.001 * logged["dloss_pos"] + 0.00025 * logged["dloss_neg"] + logged["ce_loss"]
+    others += 4 * logged["dloss_clause"] + 5 * logged["dloss_grounding"]
+    assert logged["loss"] == pytest.approx(others + 10 * expected.item(), rel=1e-3)
+
+
+def test_evaluation_is_not_shown_the_reports(trainer):
     assert trainer.evaluate(drawn.rows(200, SHOWN, seed=3))["eval_dloss_auroc"] > 0.7
     assert trainer.evaluate(drawn.rows(200, seed=3))["eval_dloss_auroc"] < 0.6
 
@@ -187,11 +249,18 @@ def test_every_family_is_fitted(family, is_cached, tmp_path):
         assert len(list((tmp_path / "images").iterdir())) == len(data)
 
 
-@pytest.mark.parametrize("lora", [False, True])
-def test_a_resumed_run_ends_with_the_same_weights(lora, tmp_path, capsys):
+WHAT_TRAINS = {
+    "decoder and projector": stock_model,
+    "LoRA and projector": lambda: with_lora(stock_model(), modules_to_save=["multi_modal_projector"]),
+    "LoRA alone": lambda: with_lora(stock_model()),
+}
+
+
+@pytest.mark.parametrize("trains", WHAT_TRAINS)
+def test_a_resumed_run_ends_with_the_same_weights(trains, tmp_path, capsys):
     models = []
     for checkpoint in (None, tmp_path / "checkpoint-3"):
-        model = with_lora(stock_model(), modules_to_save=["multi_modal_projector"]) if lora else stock_model()
+        model = WHAT_TRAINS[trains]()
         settings = {"max_steps": 6, "save_strategy": "steps", "save_steps": 3, "weight_decay": 0.1}
         drawn.trainer(noisy_rows(400), tmp_path, model=model, **settings).train(checkpoint)
         models.append(model)
@@ -199,9 +268,77 @@ def test_a_resumed_run_ends_with_the_same_weights(lora, tmp_path, capsys):
         assert ("Fitting the projector" in said) == (checkpoint is None)
         assert "the projector's classifier read: effusion, nodule." in said
     assert are_equal(*(list(model.parameters()) for model in models))
-    if lora:
-        loaded = peft.PeftModel.from_pretrained(stock_model(), tmp_path / "checkpoint-6")
-        assert torch.equal(*(image_tokens(one, noisy_rows(4)) for one in (loaded, models[0])))
+    if "LoRA" in trains:
+        models[0].save_pretrained(tmp_path / "by the user")
+        rows = noisy_rows(4)
+        for folder in ("checkpoint-6", "by the user"):
+            loaded = peft.PeftModel.from_pretrained(stock_model(), tmp_path / folder)
+            assert torch.equal(image_tokens(loaded, rows), image_tokens(models[0], rows))
+        with models[0].disable_adapter():
+            assert torch.equal(image_tokens(models[0], rows), image_tokens(stock_model(), rows))
+
+
+def test_fitting_a_fitted_model_again_is_no_surer_of_itself(tmp_path):
+    model, fits = stock_model(), []
+    for _ in range(3):
+        drawn.trainer(noisy_rows(400), tmp_path, model=model, max_steps=1, learning_rate=0.0).train()
+        fits.append((TRAINED_HERE[model][1].read[0].probabilities[-1], shown_scores(model, noisy_rows(400))))
+    assert fits[1][0] < fits[0][0] + 0.01
+    assert np.corrcoef(fits[0][1][:, 0], fits[1][1][:, 0])[0, 1] > 0.95
+    torch.testing.assert_close(fits[1], fits[2], atol=1e-3, rtol=0)
+
+
+def test_a_fit_is_given_up_when_the_tower_is_unfrozen_and_renewed_for_other_rows(tmp_path, capsys):
+    trainer = drawn.trainer(noisy_rows(400), tmp_path, model=stock_model(), max_steps=1)
+    trainer.train()
+    trainer.train_dataset = drawn.rows(400, ["fracture"])
+    trainer.train()
+    assert [finding.concept for finding in TRAINED_HERE[trainer.model][1].read] == ["fracture"]
+    fitted = projector_weights(trainer.model.requires_grad_(True))
+    trainer.train()
+    assert "classifier is given up" in capsys.readouterr().out
+    assert not TRAINED_HERE[trainer.model][1].projector_sample
+    assert not are_equal(fitted, projector_weights(trainer.model))
+
+
+def test_a_resume_with_another_vocabulary_is_fitted_again(tmp_path):
+    settings = {"save_strategy": "steps", "save_steps": 1, "max_steps": 2}
+    drawn.trainer(noisy_rows(400), tmp_path, model=with_lora(stock_model()), **settings).train()
+    trainer = drawn.trainer(noisy_rows(400), tmp_path, model=with_lora(stock_model()), **settings)
+    trainer.concepts = ConceptVocabulary({"chest": {name: [name] for name in ("nodule", "normal")}})
+    with pytest.warns(UserWarning, match="another vocabulary"):
+        trainer.train(tmp_path / "checkpoint-1")
+    assert [finding.concept for finding in TRAINED_HERE[trainer.model][1].read] == ["nodule"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "tolerance"),
+    [({"gradient_accumulation_steps": 4, "gradient_checkpointing": True}, 2e-3), ({"bf16": True}, 0.15)],
+)
+def test_other_settings_and_rows_without_weight_leave_the_fit_as_it_is(settings, tolerance, tmp_path):
+    data, model = noisy_rows(400), stock_model()
+    expected = scores_by_hand(model, data)
+    ignored = [row | {"sample_weight": 0} for row in drawn.rows(100, drawn.FINDINGS, seed=5)]
+    drawn.trainer(data + ignored, tmp_path, model=model, max_steps=2, **settings).train()
+    assert (shown_scores(model, data) - expected).abs().mean() < tolerance
+
+
+def test_the_organ_rows_of_one_image_are_fitted_together(tmp_path):
+    data, model = noisy_rows(400), stock_model()
+    expected = scores_by_hand(model, data)
+    rows = [
+        row
+        | {"organ": organ, "report": drawn.report([name] * (name in row["report"])).replace("chest", organ)}
+        for row in data
+        for organ, name in zip(("chest", "lung"), SHOWN, strict=True)
+    ]
+    trainer = drawn.trainer(rows, tmp_path, model=model, max_steps=1)
+    organs = zip(("chest", "lung"), SHOWN, strict=True)
+    trainer.concepts = ConceptVocabulary(
+        {organ: {name: [name], "normal": ["normal"]} for organ, name in organs}
+    )
+    trainer.train()
+    assert (shown_scores(model, data) - expected).abs().mean() < 0.02
 
 
 def test_a_second_call_of_train_keeps_the_fit_and_a_new_model_gets_its_own(tmp_path, capsys):
@@ -215,11 +352,12 @@ def test_a_second_call_of_train_keeps_the_fit_and_a_new_model_gets_its_own(tmp_p
     assert are_equal(fitted, projector_weights(trainer.model))
 
 
-def test_shuffled_images_are_not_read_even_with_copies(tmp_path, capsys):
+@pytest.mark.parametrize("trains", ["decoder and projector", "LoRA alone"])
+def test_shuffled_images_are_not_read_even_with_copies(trains, tmp_path, capsys):
     data, models = drawn.rows(150) * 4, []
     for fit_projector in (None, False):
         given = {"fit_projector": fit_projector}
-        trainer = drawn.trainer(data, tmp_path, model=stock_model(), given=given)
+        trainer = drawn.trainer(data, tmp_path, model=WHAT_TRAINS[trains](), given=given)
         with pytest.warns(UserWarning, match="The clause term never started"):
             trainer.train()
         models.append(list(trainer.model.parameters()))
@@ -246,7 +384,7 @@ def _streamed(data):
 @pytest.mark.parametrize(
     ("build", "data", "cause"),
     [
-        (lambda: with_lora(stock_model()), list, r"modules_to_save=\['model.multi_modal_projector'\]"),
+        (lambda: families.with_frozen_tower("llava", trains_projector=False), list, "it is frozen"),
         (drawn.stock_model, list, "the vision tower is trained. Freeze it"),
         (lambda: families.with_lora(stock_model()), list, "the vision tower has LoRA on it"),
         (_frozen_decoder, list, "the decoder is frozen"),

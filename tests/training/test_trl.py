@@ -113,6 +113,30 @@ def test_rows_with_images(layout, tmp_path):
     assert trainer.state.log_history[0]["dloss_grounding"] > 0
 
 
+def test_lora_through_peft_config_gets_a_fitted_projector(tmp_path):
+    reports = ["The lungs are clear.", "Cardiomegaly."]
+    save_tiny_model(tmp_path / "base", [families.PROMPT, *reports], image_size=12, seed=0)
+    pixels = np.random.default_rng(0).integers(128, size=(120, 12, 12, 3), dtype=np.uint8)
+    pixels[1::2, :, :, 0] += 127
+    asked = {"prompt": turn("user", families.PROMPT)}
+    rows = [
+        asked | {"completion": turn("assistant", reports[n % 2]), "images": [Image.fromarray(own)]}
+        for n, own in enumerate(pixels)
+    ]
+    given = {
+        "processing_class": hf.AutoProcessor.from_pretrained(tmp_path / "base"),
+        "peft_config": peft.LoraConfig(r=2, target_modules=r".*(text|language)_model.*_proj"),
+        "diagnostic_config": None,
+    }
+    model = hf.AutoModelForImageTextToText.from_pretrained(tmp_path / "base")
+    trainer = sft(model, tmp_path, rows, given=given, max_length=None)
+    trainer.train()
+    trainer.save_model()
+    assert trainer.state.log_history[0]["dloss_relay"] > 0
+    assert "written into the projector" in (tmp_path / "README.md").read_text()
+    assert peft.PeftConfig.from_pretrained(tmp_path).modules_to_save
+
+
 def test_lora_through_peft_config_evaluates_and_keeps_the_columns(tmp_path):
     rows = [{**row, "supported": ["edema"]} for row in conversations("completion")]
     given = {"peft_config": peft.LoraConfig(r=2), "eval_dataset": datasets.Dataset.from_list(rows)}
