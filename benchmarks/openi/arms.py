@@ -28,9 +28,7 @@ SET_UPS = {
     "organ rows": SetUp("openi-small.yaml", ORGAN_ROWS, max_new_tokens=48, batch_size=256),
     "random projector": SetUp("openi-small.yaml", {"projector": "linear", "feature_dropout": 0.5}),
     "SmolLM2": SetUp("openi-smollm2.yaml", max_new_tokens=96),
-    "SmolVLM": SetUp("openi-smolvlm.yaml", batch_size=32),
 }
-NEEDS_A_GPU = {"SmolVLM"}
 
 CE = {"recipe": "cross-entropy"}
 PAPER = {"recipe": "paper"}
@@ -90,6 +88,4 @@ ARMS = [
     _ablation("neg by mean", neg_pooling="mean"),
     Arm("random projector", "CE", 3, CE, against=()),
     Arm("random projector", "default", 3),
-    *_baselines("SmolVLM", 3),
-    Arm("SmolVLM", "default", 3, against=("CE", "weighted CE")),
 ]

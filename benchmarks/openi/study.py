@@ -13,8 +13,7 @@ from dataclasses import replace
 from itertools import takewhile
 from pathlib import Path
 
-import torch
-from arms import ARMS, NEEDS_A_GPU, SEARCHES, SET_UPS
+from arms import ARMS, SEARCHES, SET_UPS
 from filelock import FileLock, Timeout
 from plot import plot
 from runs import Run
@@ -80,19 +79,14 @@ def main():
     parser.add_argument(
         "--work", type=Path, required=True, help="the folder for features, models and reports"
     )
-    parser.add_argument(
-        "--set-ups", nargs="+", choices=SET_UPS, help="default: all, but SmolVLM only on a GPU"
-    )
+    parser.add_argument("--set-ups", nargs="+", choices=SET_UPS, default=list(SET_UPS), help="default: all")
     parser.add_argument("--arms", nargs="+", choices=sorted({arm.name for arm in ARMS}), metavar="ARM")
     parser.add_argument("--seeds", type=int, default=9, help="at most this many for an arm")
     parser.add_argument("--only", choices=["train", "score"], help="score: the runs that are finished so far")
     parser.add_argument("--scores", type=Path, help="default: WORK/scores.json")
     parser.add_argument("--plot", type=Path, help="a .png file to draw")
     flags = parser.parse_args()
-    set_ups = flags.set_ups or [
-        name for name in SET_UPS if torch.cuda.is_available() or name not in NEEDS_A_GPU
-    ]
-    arms = [arm for arm in ARMS if arm.set_up in set_ups and (not flags.arms or arm.name in flags.arms)]
+    arms = [arm for arm in ARMS if arm.set_up in flags.set_ups and (not flags.arms or arm.name in flags.arms)]
     arms = [replace(arm, seeds=min(arm.seeds, flags.seeds)) for arm in arms]
     scores = Scores(flags.work / "scores.json", flags.data / "labels.csv")
     study = Study(flags.data, flags.work, scores)

@@ -65,7 +65,7 @@ def fit_token_classifier(
     targets = (is_stated - is_stated.sum(dim=0) / is_known.sum(dim=0).clamp(min=1)) * is_known
     held_out, stated = left_out_scores(features, targets, _PENALTY), rows.stated.numpy()
     verdict = judge_left_out(held_out, stated)
-    if not len(read := np.flatnonzero(verdict.push)):
+    if not (read := np.flatnonzero(verdict.push).tolist()):
         return None
     weight = to_features @ (ridge_operator(features, _PENALTY) @ targets)
     weight /= (rows.means @ weight).std(dim=0).clamp(min=1e-12)

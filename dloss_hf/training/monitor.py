@@ -30,6 +30,7 @@ TRAINED_HERE: WeakKeyDictionary[Any, tuple[ConceptVocabulary, Calibration]] = We
 _COUNTS = ("examples", "reports", "unanswered")
 _REPORTS_BEFORE_GIVING_UP = 512
 _OVERFLOWS_BEFORE_GIVING_UP = 5  # steps
+_RELAY_OF_A_LEARNER = 0.5  # A decoder that ignores the scores has about 1.
 
 
 class Monitor:
@@ -44,7 +45,7 @@ class Monitor:
         self._record_evaluated: Callable[[dict[str, Tensor]], None] | None = None
         self._evaluated: list[np.ndarray] = []  # each [3, C]: the two log-masses, and what is stated
         self._has_targets = self._has_warned = False
-        self._reports_seen = self._overflowed = 0.0
+        self._reports_seen = self._overflowed = self._relay = 0.0
         self._trained: tuple[Any, Any] | None = None  # the last run's model and data set
         # From a checkpoint whose weights have not been trained since they were loaded.
         self._is_loaded = False
@@ -125,6 +126,7 @@ class Monitor:
         self._check_overflows(setup, sums, control.should_log)
         self.ever_nonzero.update(name for name, total in sums.items() if total)
         self._check_targets(setup, sums, control.should_training_stop)
+        self._relay = sums.get("dloss_relay", 0.0) / (sums["steps"] or 1)
         if control.should_log:
             self._reports_seen += sums["reports"]
             self._sums, self._due = {}, self._logged(sums)
@@ -161,7 +163,7 @@ class Monitor:
         if verdict := self.gate.verdict():
             setup.say(
                 *verdict,
-                _remedy(VisionParts(setup.model)),
+                _remedy(VisionParts(setup.model), self._relay),
                 "None of that scores a report: compare them with a baseline's.",
             )
         if cause := self.gate.why_never_started():
@@ -225,7 +227,12 @@ class Monitor:
             )
 
 
-def _remedy(parts: VisionParts) -> str:
+def _remedy(parts: VisionParts, relay: float) -> str:
+    if relay > _RELAY_OF_A_LEARNER:
+        return (
+            f"The decoder hardly carries those scores to the text (dloss_relay {relay:.2f} in the last logged "
+            "steps). More steps or a higher learning rate may help, and a guide does not depend on it."
+        )
     if parts.has_constant_projector():
         return f"The projector is frozen. Training it too may help: {parts.how_to_train_projector()}."
     return "More rows that state a finding may help, and so may an encoder that was trained on such images."

@@ -203,7 +203,8 @@ class _ProjectorFit:
     def _look(self, order: list[int]) -> tuple[list[int], ImageRows, Tensor]:
         """The rows that can be fitted, what they hold, and each concept's word embedding [C, width]."""
         args, (size, width) = self._setup.args, self._embed.weight.shape
-        own, seen = order[args.process_index :: args.world_size], []
+        own = order[args.process_index :: args.world_size]
+        seen: list[tuple[np.ndarray, ...]] = []
         scatter, uses = torch.zeros(width, width, device=args.device), torch.zeros(size, device=args.device)
         for batch in self._batches(own):
             (tokens, is_image), targets = self._decoder_input(batch), batch[TARGETS_KEY]

@@ -87,10 +87,8 @@ class LossStep:
             return own(head.model, dict(inputs), False) if own else head.result(inputs, targets)
 
         without_image, showing = None, gate and gate.showing(setup.model)
-        with (
-            self.shortcuts.cached_images(setup, inputs, result_to_check, is_trained),
-            showing.findings(inputs, targets) if showing else nullcontext([]) as relay,
-        ):
+        shown: Any = showing.findings(inputs, targets) if showing else nullcontext([])
+        with self.shortcuts.cached_images(setup, inputs, result_to_check, is_trained), shown as relay:
             if is_measured and window.measured:
                 # With sharded weights every process must make every pass, so none may skip one that it knows.
                 known = {} if setup.is_sharded else window.without_image

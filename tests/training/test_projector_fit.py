@@ -211,7 +211,7 @@ def relay_by_hand(model, data, calibration):
 
 
 @pytest.mark.parametrize("settings", [{}, runs.IN_FOURS | REENTRANT])
-def test_the_relay_term_is_the_one_written_by_hand(settings, tmp_path):
+def test_the_relay_term_is_the_one_written_by_hand(settings, tmp_path, capsys):
     data, model = noisy_rows(400), stock_model()
     settings = {"per_device_train_batch_size": 8, "max_steps": 1, "logging_steps": 1, **settings}
     trainer = drawn.trainer(data, tmp_path, model=model, learning_rate=0.0, **settings)
@@ -220,6 +220,7 @@ def test_the_relay_term_is_the_one_written_by_hand(settings, tmp_path):
     logged, labels = trainer.state.log_history[0], (drawn.collate(data[:8])["labels"] != -100).sum()
     expected = relay_by_hand(model.eval(), data[:8], TRAINED_HERE[model][1]) / labels
     assert logged["dloss_relay"] == pytest.approx(expected.item(), rel=1e-3)
+    assert f"hardly carries those scores to the text (dloss_relay {expected:.2f}" in capsys.readouterr().out
     others = 0.001 * logged["dloss_pos"] + 0.00025 * logged["dloss_neg"] + logged["ce_loss"]
     others += 4 * logged["dloss_clause"] + 5 * logged["dloss_grounding"]
     assert logged["loss"] == pytest.approx(others + 10 * expected.item(), rel=1e-3)
