@@ -95,7 +95,7 @@ def main():
         study.train(arms)
     if flags.only != "train":
         # Every arm, or scoring a part would drop its baselines and its other seeds.
-        study.score([arm for arm in ARMS if arm.set_up in set_ups])
+        study.score([arm for arm in ARMS if arm.set_up in flags.set_ups])
         print(tables(scores.read()))
         if flags.scores:
             scores.copy_to(flags.scores)

@@ -230,8 +230,8 @@ class Monitor:
 def _remedy(parts: VisionParts, relay: float) -> str:
     if relay > _RELAY_OF_A_LEARNER:
         return (
-            f"The decoder hardly carries those scores to the text (dloss_relay {relay:.2f} in the last logged "
-            "steps). More steps or a higher learning rate may help, and a guide does not depend on it."
+            f"The decoder hardly carries those scores to the text (dloss_relay {relay:.2f} in the last "
+            "logged steps). More steps or a higher learning rate may help, and a guide works regardless."
         )
     if parts.has_constant_projector():
         return f"The projector is frozen. Training it too may help: {parts.how_to_train_projector()}."
