@@ -135,6 +135,19 @@ def print_counts(reports):
         print(f"  {finding}: {count}, {referenced[finding]}")
 
 
+def faults_of(texts):
+    def repeats(text):
+        sentences = [part.strip() for part in text.split(".") if part.strip()]
+        return len(set(sentences)) < len(sentences)
+
+    def contradicts(text):
+        names = stated(text)
+        return any(f"{name.split('/')[0]}/normal" in names for name in names if not name.endswith("/normal"))
+
+    tests = {"repeats a sentence, %": repeats, "has a finding in a normal organ, %": contradicts}
+    return {title: 100 * sum(map(test, texts)) / len(texts) for title, test in tests.items()}
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("data", type=Path)
@@ -161,6 +174,8 @@ def main():
             json.dump(written, stream)
     reports, facts = json.loads(path.read_bytes())
     print_counts(reports)
+    facts |= faults_of([row["prediction"] for row in reports])
+    facts |= {f"a reference {k}": v for k, v in faults_of([row["reference"] for row in reports]).items()}
     for title, value in (figures_of(reports, flags.data / "labels.csv") | facts).items():
         print(f"{title}: {value:.1f}")
 
