@@ -129,7 +129,7 @@ def test_a_checkpoint_holds_the_versioned_config_and_vocabulary(checkpoint):
         path.stem: json.loads(path.read_text())["format_version"] for path in checkpoint.glob("dloss_*.json")
     }
     assert versions == {
-        "dloss_calibration": 1,
+        "dloss_calibration": 2,
         "dloss_config": 1,
         "dloss_fingerprints": 1,
         "dloss_reading": 2,
