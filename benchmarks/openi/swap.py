@@ -12,6 +12,7 @@ import random
 import time
 from collections import Counter
 from pathlib import Path
+from statistics import fmean
 
 import torch
 from guide import VOCABULARY, figures_of, stated
@@ -135,17 +136,9 @@ def print_counts(reports):
         print(f"  {finding}: {count}, {referenced[finding]}")
 
 
-def faults_of(texts):
-    def repeats(text):
-        sentences = [part.strip() for part in text.split(".") if part.strip()]
-        return len(set(sentences)) < len(sentences)
-
-    def contradicts(text):
-        names = stated(text)
-        return any(f"{name.split('/')[0]}/normal" in names for name in names if not name.endswith("/normal"))
-
-    tests = {"repeats a sentence, %": repeats, "has a finding in a normal organ, %": contradicts}
-    return {title: 100 * sum(map(test, texts)) / len(texts) for title, test in tests.items()}
+def repeats_a_sentence(text):
+    sentences = [part.strip() for part in text.split(".") if part.strip()]
+    return len(set(sentences)) < len(sentences)
 
 
 def main():
@@ -174,8 +167,9 @@ def main():
             json.dump(written, stream)
     reports, facts = json.loads(path.read_bytes())
     print_counts(reports)
-    facts |= faults_of([row["prediction"] for row in reports])
-    facts |= {f"a reference {k}": v for k, v in faults_of([row["reference"] for row in reports]).items()}
+    facts["repeats a sentence, %"] = 100 * fmean(repeats_a_sentence(row["prediction"]) for row in reports)
+    with atomic_text(path.with_suffix(".jsonl")) as stream:  # for `dloss-hf compare` and second_reader.py
+        stream.writelines(f"{json.dumps(row)}\n" for row in reports)
     for title, value in (figures_of(reports, flags.data / "labels.csv") | facts).items():
         print(f"{title}: {value:.1f}")
 
