@@ -33,9 +33,12 @@ def noisy_rows(count, seed=0):
 
 def stock_model():
     model = drawn.stock_model(num_hidden_layers=2)
-    for name, weight in families.tower_of(model).requires_grad_(False).named_parameters():
-        if "position_embedding" in name:  # Or its norm would make a patch of noise as loud as a finding.
-            weight.normal_(std=1.0)
+    # A tower that sees colour. Each release of Transformers draws another random one, and some hardly do.
+    embeddings = next(one for one in model.modules() if hasattr(one, "patch_embedding"))
+    families.tower_of(model).requires_grad_(False)
+    generator = torch.Generator().manual_seed(0)
+    embeddings.patch_embedding.weight.copy_(torch.randn(16, 3, 1, 1, generator=generator) / 64)
+    embeddings.position_embedding.weight.normal_(generator=generator)
     return model
 
 
