@@ -37,6 +37,9 @@ def stock_model():
     embeddings = next(one for one in model.modules() if hasattr(one, "patch_embedding"))
     families.tower_of(model).requires_grad_(False)
     generator = torch.Generator().manual_seed(0)
+    for _, weight in sorted(model.named_parameters()):
+        if weight.ndim == 2:
+            weight.data.normal_(std=0.05, generator=generator)
     embeddings.patch_embedding.weight.copy_(torch.randn(16, 3, 1, 1, generator=generator) / 64)
     embeddings.position_embedding.weight.normal_(generator=generator)
     return model
@@ -121,9 +124,14 @@ def test_the_projector_shows_a_ridge_fits_scores_throughout_training(trained):
 def test_plain_generation_follows_the_classifier_with_no_code_of_ours(trained, tmp_path):
     (model, folder), rows = trained, clear_rows()
     above = shown_scores(model, rows).numpy() - [one.stated_above for one in TRAINED_HERE[model][1].read]
-    stated = states(write(type(model).from_pretrained(folder), rows))
-    assert stated[above > 0].mean() > 0.8
+    loaded = type(model).from_pretrained(folder)
+    stated = states(write(loaded, rows))
     assert stated[above < -1].mean() < 0.02
+    # Training shows no score within 1 of its threshold, where most drawn findings lie. So one is raised.
+    for column, finding in enumerate(TRAINED_HERE[model][1].read):
+        shift = torch.tensor(1.5 - above[:, column, None, None]).float() * torch.tensor(finding.direction)
+        with loaded.model.multi_modal_projector.register_forward_hook(lambda *call, by=shift: call[-1] + by):
+            assert states(write(loaded, rows))[:, column].mean() > 0.9
 
     given = {"diagnostic_config": DiagnosticLossConfig.cross_entropy_only()}
     plain = drawn.trainer(noisy_rows(800), tmp_path, model=stock_model(), given=given, **TWO_EPOCHS)
