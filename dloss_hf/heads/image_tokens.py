@@ -23,7 +23,7 @@ class ImageTokens:
     """Where a model's images enter its decoder. It is made once, since finding that walks every module."""
 
     def __init__(self, model: nn.Module) -> None:
-        self.model, self.decoder, self.projectors = model, text_decoder(model), VisionParts(model).projectors
+        self.decoder, self.projectors = text_decoder(model), VisionParts(model).projectors
         parts = self.decoder.modules() if self.decoder else ()
         self.layers = next((part for part in parts if isinstance(part, nn.ModuleList)), ())
         names = ("image_token_id", "image_token_index")

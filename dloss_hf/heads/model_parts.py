@@ -93,12 +93,6 @@ class VisionParts:
     def why_not_constant(self, is_training: bool) -> str:
         if not self.blocks:
             return "no vision tower with a list of blocks was found in this model"
-        if reason := self.why_tower_changes(is_training):
-            return reason
-        is_random = _is_random(self._of_tower)
-        return "the vision tower has active dropout or batch normalisation. Set its dropout to 0" * is_random
-
-    def why_tower_changes(self, is_training: bool = True) -> str:
         if _has_adapter(self._of_tower):
             return (
                 "the vision tower has LoRA on it, as 'all-linear' or a bare 'q_proj' gives it. Name only the "
@@ -106,7 +100,16 @@ class VisionParts:
             )
         if is_training and _is_trained(self._of_tower):
             return "the vision tower is trained. Freeze it with requires_grad_(False)"
-        return ""
+        is_random = _is_random(self._of_tower)
+        return "the vision tower has active dropout or batch normalisation. Set its dropout to 0" * is_random
+
+    def is_tower_trained(self) -> bool:
+        return _is_trained(self._of_tower)
+
+    def trained_weights(self) -> list[Tensor]:
+        """The tower's and the projector's."""
+        parts = self._of_tower + self._of_projectors
+        return [weight for part in parts for weight in part.parameters(False) if weight.requires_grad]
 
     def how_to_train_projector(self) -> str:
         names = [name for name, part in self.model.named_modules() if part in self.projectors]

@@ -20,12 +20,11 @@ def ridge_operator(centred: Tensor, strength: float = _PENALTY) -> Tensor:
     return torch.linalg.solve(centred.T @ centred + penalty, centred.T)
 
 
-def left_out_scores(features: Tensor, targets: Tensor, strength: float = _PENALTY) -> np.ndarray:
+def left_out_scores(features: Tensor, targets: Tensor, operator: Tensor) -> np.ndarray:
     """[rows, findings], in standard deviations, from centred `features` [rows, width] and centred `targets`.
 
-    Each row is scored by a fit to all the others, which cannot have memorised it.
+    Each row is scored by a fit to all the others, which cannot have memorised it. `operator` is the ridge's.
     """
-    operator = ridge_operator(features, strength)
     leverage = (features * operator.T).sum(dim=1, keepdim=True)
     left_out = (features @ (operator @ targets) - leverage * targets) / (1 - leverage)
     return (left_out / left_out.std(dim=0).nan_to_num().clamp(min=1e-12)).numpy()

@@ -63,11 +63,12 @@ def fit_token_classifier(
     features, is_known = rows.means @ to_features, rows.stated != UNKNOWN
     is_stated = (rows.stated == STATED).double()
     targets = (is_stated - is_stated.sum(dim=0) / is_known.sum(dim=0).clamp(min=1)) * is_known
-    held_out, stated = left_out_scores(features, targets, _PENALTY), rows.stated.numpy()
+    operator = ridge_operator(features, _PENALTY)
+    held_out, stated = left_out_scores(features, targets, operator), rows.stated.numpy()
     verdict = judge_left_out(held_out, stated)
     if not (read := np.flatnonzero(verdict.push).tolist()):
         return None
-    weight = to_features @ (ridge_operator(features, _PENALTY) @ targets)
+    weight = to_features @ (operator @ targets)
     weight /= (rows.means @ weight).std(dim=0).clamp(min=1e-12)
     scores = rows.means @ weight
     calibration = calibrate(concepts, held_out, stated, verdict.push.tolist(), list(scores.T.numpy()))

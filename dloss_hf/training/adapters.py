@@ -1,11 +1,13 @@
 """An adapter's files, and the trained weights that PEFT would leave out of them."""
 
+import copy
 import json
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from weakref import WeakKeyDictionary
 
+from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils import ModulesToSaveWrapper
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
@@ -48,7 +50,10 @@ def unfrozen_by_hand(model: nn.Module) -> dict[str, nn.Parameter]:
 
 
 def copy_into_adapter(model: nn.Module, modules: Collection[nn.Module]) -> Callable[[], None]:
-    """Does what `modules_to_save` would have done, so the base stays as it is. Returns a way to undo it."""
+    """Does what `modules_to_save` would have done, so the base stays as it is. Returns a way to undo it.
+
+    LoRA within those modules, as "all-linear" gives them, is merged into the copy.
+    """
     ((adapter, config),) = getattr(model, "peft_config", {}).items()
     listed, named = config.modules_to_save, {n: part for n, part in model.named_modules() if part in modules}
     config.modules_to_save = [*(listed or ()), *(name.removeprefix(PEFT_PREFIX) for name in named)]
@@ -63,9 +68,23 @@ def copy_into_adapter(model: nn.Module, modules: Collection[nn.Module]) -> Calla
             put(name, module)
 
     for name, module in named.items():
-        put(name, wrapper := ModulesToSaveWrapper(module, adapter).train(module.training))
+        wrapper = ModulesToSaveWrapper(_without_lora(module, merges=False), adapter)
+        wrapper.modules_to_save[adapter] = _without_lora(module, merges=True)
+        put(name, wrapper.train(module.training))
         wrapper.set_adapter(adapter)
     return undo
+
+
+def _without_lora(module: nn.Module, merges: bool) -> nn.Module:
+    """A copy."""
+    holder = nn.Sequential(copy.deepcopy(module))
+    for parent in list(holder.modules()):
+        for name, layer in parent.named_children():
+            if isinstance(layer, BaseTunerLayer):
+                if merges:
+                    layer.merge()
+                setattr(parent, name, layer.get_base_layer())
+    return holder[0]
 
 
 def check_saveable(model: nn.Module, uses_fsdp: bool) -> None:

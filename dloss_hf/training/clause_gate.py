@@ -44,19 +44,13 @@ class ClauseGate:
         concepts = vocabulary.concepts()
         uses = Counter(name for _, name in concepts)
         self._names = [name if uses[name] == 1 else f"{organ}/{name}" for organ, name in concepts]
-        self._concepts, self._reader = concepts, _MODEL
-        self.fitted: Calibration | None = None  # of the classifier that was written into the projector
-        self._showing: Showing | None = None
+        self._concepts = concepts
         self._announced: list[str] = []
         self._first_push: int | None = None  # the step
-        self._is_judged = [False] * len(concepts)
         self.table, self._recent = HeldOutTable(), RecentScores()
         self._token_ids: list[list[int]] | None = None  # each concept's, from the first batch
-        self.is_measuring = True
-        self.reading: float | None = None
         self._judged_rows = 0
-        self.is_new = True  # until a step has been taken, here or before a checkpoint
-        self._set_push([0.0] * len(self._names))
+        self.drop_fit()
         # [2, C]: the sum of each concept's masses, and their number.
         self._usual = torch.zeros(2, len(self._names), device=device)
         self.forget_step()
@@ -73,15 +67,13 @@ class ClauseGate:
         self._set_push(verdict.push.tolist())
         self._is_judged = verdict.is_judged.tolist()
 
-    def showing(self, model: Any) -> Showing | None:
-        if self.fitted and not self._showing:
-            self._showing = Showing(model, self.fitted, self._concepts)
-        return self._showing
-
     def drop_fit(self) -> None:
         """For a model or data set that it no longer describes. The projector may then be fitted again."""
-        self.fitted, self.reading, self._reader, self._showing = None, None, _MODEL, None
-        self.is_new = self.is_measuring = True
+        self.fitted: Calibration | None = None  # of the classifier that was written into the projector
+        self.showing: Showing | None = None
+        self.reading: float | None = None
+        self.is_new = True  # until a step has been taken, here or before a checkpoint
+        self._reader, self.is_measuring = _MODEL, True
         self._is_judged = [False] * len(self._names)
         self._set_push([0.0] * len(self._names))
 

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 from accelerate.utils import broadcast, broadcast_object_list, gather_object, send_to_device
+from peft.utils import ModulesToSaveWrapper
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
@@ -29,6 +30,7 @@ from dloss_hf.training.adapters import adapter_names, copy_into_adapter
 from dloss_hf.training.clause_gate import ClauseGate
 from dloss_hf.training.setups import Setup
 from dloss_hf.training.shortcuts import Shortcuts, why_not_whole
+from dloss_hf.training.showing import Showing
 from dloss_hf.training.survey import random_state_kept
 
 FEWEST_ROWS, MOST_ROWS = 100, 20_000
@@ -58,52 +60,61 @@ def fit_projector(
 ) -> None:
     """`is_wanted` is the trainer's `fit_projector`. The `gate` is told what the classifier reads."""
     applies = is_wanted is not False and setup.config.clause_waits and VisionParts(setup.model).projectors
-    if gate and gate.fitted and (not applies or _why_not_this_model(setup)):
-        setup.say("With these settings the projector's classifier is given up, and the projector trains.")
-        gate.drop_fit()
     require(
         applies or not is_wanted, "fit_projector takes a stock vision-language model and the default loss."
     )
-    if not (applies and gate and gate.is_new):
+    if gate is None:
         return
-    undo = None
+    if gate.fitted and (not applies or _why_not_this_model(setup)):
+        setup.say("With these settings the projector's classifier is given up, and the projector trains.")
+        gate.drop_fit()
+    if applies and gate.is_new:
+        try:
+            _fit(setup, gate, rows, shortcuts, bool(is_wanted))
+        except _CannotFit as cause:
+            fix = "The projector cannot be fitted, so leave out fit_projector."
+            require(not is_wanted, f"{fix} Cause: {cause}.")
+            setup.say(f"The projector is not fitted to the findings before step 1. Cause: {cause}.")
+    gate.showing = gate.fitted and Showing(setup.model, gate.fitted, setup.concepts.concepts())
+    if gate.fitted and VisionParts(setup.model).is_tower_trained():
+        setup.say("The vision tower is held still, as the scores rest on it. fit_projector=False trains it.")
+
+
+def _fit(setup: Setup, gate: ClauseGate, rows: TrainingRows, shortcuts: Shortcuts, is_wanted: bool) -> None:
+    if reason := _why_not_these_rows(rows, is_wanted) or _why_not_this_model(setup):
+        raise _CannotFit(reason)
+    undo = make_projector_writable(setup.model)
     try:
-        if reason := _why_not_these_rows(rows, bool(is_wanted)) or _why_not_this_model(setup):
-            raise _CannotFit(reason)
-        undo = make_projector_writable(setup.model)
         shortcuts.check_again()
         gate.adopt_fitted(*_ProjectorFit(setup, rows, shortcuts).run())
-        setup.say(
-            "The projector now shows its classifier's scores, and is held still. In training, each report "
-            "corrects them, and the relay term is added. Choose among checkpoints by their reports, not "
-            "by a loss.",
-            *["The adapter now holds the projector too, as with modules_to_save."] * bool(undo),
-        )
-        undo = None
-    except _CannotFit as cause:
-        require(not is_wanted, f"The projector cannot be fitted, so leave out fit_projector. Cause: {cause}.")
-        setup.say(f"The projector is not fitted to the findings before step 1. Cause: {cause}.")
-    finally:
+    except BaseException:
         if undo:
             undo()
+        raise
+    finally:
         shortcuts.check_again()  # The cache was checked only as far as the decoder's input.
+    setup.say(
+        "The projector now shows its classifier's scores, and is held still. In training, each report "
+        "corrects them, and the relay term is added. Choose among checkpoints by their reports, not "
+        "by a loss.",
+        *["The adapter now holds the projector too, as with modules_to_save."] * bool(undo),
+    )
 
 
 def make_projector_writable(model: nn.Module) -> Callable[[], None] | None:
-    """Under LoRA alone, the adapter gets a copy of the projector. Returns a way to undo that."""
-    parts = VisionParts(model)
-    is_lora_alone = len(adapter_names(model)) == 1 and parts.has_constant_projector()
-    weights = (weight for projector in parts.projectors for weight in projector.parameters())
-    if is_lora_alone and all(type(weight) is nn.Parameter for weight in weights):  # Others are quantised.
-        return copy_into_adapter(model, parts.projectors)
+    """An adapter that has no copy of the projector gets one. Returns a way to undo that."""
+    projectors = VisionParts(model).projectors
+    own = [weight for part in projectors for name, weight in part.named_parameters() if "lora_" not in name]
+    is_frozen = all(type(weight) is nn.Parameter and not weight.requires_grad for weight in own)  # not 4-bit
+    is_copied = any(isinstance(one, ModulesToSaveWrapper) for part in projectors for one in part.modules())
+    if len(adapter_names(model)) == 1 and is_frozen and not is_copied:
+        return copy_into_adapter(model, projectors)
     return None
 
 
 def _why_not_this_model(setup: Setup) -> str:
-    if reason := why_not_whole(setup) or VisionParts(setup.model).why_tower_changes():
-        return reason
-    is_trained = any(weight.requires_grad for weight in text_decoder(setup.model).parameters())
-    return "" if is_trained else "the decoder is frozen, so it could not learn to read the scores"
+    is_frozen = not any(weight.requires_grad for weight in text_decoder(setup.model).parameters())
+    return why_not_whole(setup) or "the decoder is frozen, so it cannot learn to read the scores" * is_frozen
 
 
 def _why_not_these_rows(rows: TrainingRows, is_wanted: bool) -> str:
@@ -133,9 +144,8 @@ class _ProjectorFit:
         with random_state_kept(), undisturbed(setup.model, setup.args.device):
             order = np.random.default_rng(0).permutation(len(self._rows.dataset))[:MOST_ROWS].tolist()
             self._try(order[: self._batch_size])
-            for weight in (weight for part in self._tokens.projectors for weight in part.parameters()):
-                if weight.requires_grad:  # DDP makes the processes agree only later.
-                    weight.copy_(broadcast(weight.to(setup.args.device)))
+            for weight in VisionParts(setup.model).trained_weights():  # DDP makes them agree only later.
+                weight.copy_(broadcast(weight.to(setup.args.device)))
             setup.say(f"Fitting the projector: one pass of the vision tower over {len(order):,} rows.")
             indices, rows, words = self._look(order)
             is_first = setup.args.process_index == 0

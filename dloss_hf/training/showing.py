@@ -14,6 +14,7 @@ from torch import Tensor
 
 from dloss_hf.concepts.lexicon import Concept
 from dloss_hf.heads.image_tokens import ImageTokens, ShownScores, mean_token
+from dloss_hf.heads.model_parts import VisionParts
 from dloss_hf.loss.calibration import Calibration
 from dloss_hf.loss.target_batch import IGNORE_INDEX, TargetBatch
 
@@ -24,6 +25,7 @@ RELAY_WEIGHT = 10.0
 class Showing:
     def __init__(self, model: Any, calibration: Calibration, concepts: Sequence[Concept]) -> None:
         self._tokens, self._shown = ImageTokens(model), ShownScores(calibration)
+        self._held = VisionParts(model).trained_weights()
         self._columns = [concepts.index(finding) for finding in self._shown.findings]
 
     @contextmanager
@@ -49,7 +51,7 @@ class Showing:
         with self._tokens.changed(is_image, correct), self._tokens.at_middle(compare):
             yield relay
 
-    def hold_projector(self) -> None:
+    def hold_image_side(self) -> None:
         """After a backward pass. Unlike freezing, this leaves DDP and the optimiser's groups as they are."""
-        for projector in self._tokens.projectors:
-            projector.zero_grad()
+        for weight in self._held:
+            weight.grad = None

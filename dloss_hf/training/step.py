@@ -86,7 +86,7 @@ class LossStep:
         def result_to_check() -> Tensor:
             return own(head.model, dict(inputs), False) if own else head.result(inputs, targets)
 
-        without_image, showing = None, gate and gate.showing(setup.model)
+        without_image, showing = None, gate and gate.showing
         shown: Any = showing.findings(inputs, targets) if showing else nullcontext([])
         with self.shortcuts.cached_images(setup, inputs, result_to_check, is_trained), shown as relay:
             if is_measured and window.measured:

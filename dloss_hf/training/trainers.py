@@ -207,8 +207,8 @@ class DiagnosticTrainerMixin(_Base):
             is_ours = type(self).compute_loss is DiagnosticTrainerMixin.compute_loss
             held.has_one_pass = is_ours and not is_users_own(super().training_step)
             loss = super().training_step(model, rest, *args, **kwargs)
-        if (gate := self._dloss.monitor.gate) and (showing := gate.showing(self.model)):
-            showing.hold_projector()
+        if (gate := self._dloss.monitor.gate) and gate.showing:
+            gate.showing.hold_image_side()
         require(
             held.was_scored,
             f"{type(self).__name__} trained a step without Diagnostic Loss: its compute_loss does not call "

@@ -45,8 +45,7 @@ def stock_model():
     return model
 
 
-def with_lora(model, **settings):
-    targets = r".*language_model.*_proj"
+def with_lora(model, targets=r".*language_model.*_proj", **settings):
     return peft.get_peft_model(model, peft.LoraConfig(r=8, target_modules=targets, **settings))
 
 
@@ -265,6 +264,8 @@ WHAT_TRAINS = {
     "decoder and projector": stock_model,
     "LoRA and projector": lambda: with_lora(stock_model(), modules_to_save=["multi_modal_projector"]),
     "LoRA alone": lambda: with_lora(stock_model()),
+    "LoRA on every linear layer": lambda: with_lora(stock_model(), "all-linear", lora_dropout=0.1),
+    "everything": lambda: stock_model().requires_grad_(True),
 }
 
 
@@ -279,7 +280,10 @@ def test_a_resumed_run_ends_with_the_same_weights(trains, tmp_path, capsys):
         said = capsys.readouterr().out
         assert ("Fitting the projector" in said) == (checkpoint is None)
         assert "the projector's classifier read: effusion, nodule." in said
+        assert ("The vision tower is held still" in said) == ("every" in trains)
     assert are_equal(*(list(model.parameters()) for model in models))
+    expected = scores_by_hand(stock_model(), noisy_rows(400))
+    torch.testing.assert_close(shown_scores(models[0], noisy_rows(400)), expected, atol=2e-3, rtol=0)
     if "LoRA" in trains:
         models[0].save_pretrained(tmp_path / "by the user")
         rows = noisy_rows(4)
@@ -300,13 +304,25 @@ def test_fitting_a_fitted_model_again_is_no_surer_of_itself(tmp_path):
     torch.testing.assert_close(fits[1], fits[2], atol=1e-3, rtol=0)
 
 
-def test_a_fit_is_given_up_when_the_tower_is_unfrozen_and_renewed_for_other_rows(tmp_path, capsys):
+def test_lora_that_an_earlier_stage_trained_in_the_projector_is_kept():
+    model, rows = with_lora(stock_model(), "all-linear", init_lora_weights=False), noisy_rows(4)
+    before = image_tokens(model, rows)
+    undo = projector_fit.make_projector_writable(model)
+    torch.testing.assert_close(image_tokens(model, rows), before, atol=1e-5, rtol=0)
+    with model.disable_adapter():
+        assert torch.equal(image_tokens(model, rows), image_tokens(stock_model(), rows))
+    undo()
+    assert torch.equal(image_tokens(model, rows), before)
+
+
+def test_a_fit_is_given_up_when_the_decoder_is_frozen_and_renewed_for_other_rows(tmp_path, capsys):
     trainer = drawn.trainer(noisy_rows(400), tmp_path, model=stock_model(), max_steps=1)
     trainer.train()
     trainer.train_dataset = drawn.rows(400, ["fracture"])
     trainer.train()
     assert [finding.concept for finding in TRAINED_HERE[trainer.model][1].read] == ["fracture"]
-    fitted = projector_weights(trainer.model.requires_grad_(True))
+    fitted = projector_weights(trainer.model)
+    trainer.model.model.language_model.requires_grad_(False)
     trainer.train()
     assert "classifier is given up" in capsys.readouterr().out
     assert not TRAINED_HERE[trainer.model][1].projector_sample
@@ -364,7 +380,7 @@ def test_a_second_call_of_train_keeps_the_fit_and_a_new_model_gets_its_own(tmp_p
     assert are_equal(fitted, projector_weights(trainer.model))
 
 
-@pytest.mark.parametrize("trains", ["decoder and projector", "LoRA alone"])
+@pytest.mark.parametrize("trains", WHAT_TRAINS)
 def test_shuffled_images_are_not_read_even_with_copies(trains, tmp_path, capsys):
     data, models = drawn.rows(150) * 4, []
     for fit_projector in (None, False):
@@ -397,8 +413,6 @@ def _streamed(data):
     ("build", "data", "cause"),
     [
         (lambda: families.with_frozen_tower("llava", trains_projector=False), list, "it is frozen"),
-        (drawn.stock_model, list, "the vision tower is trained. Freeze it"),
-        (lambda: families.with_lora(stock_model()), list, "the vision tower has LoRA on it"),
         (_frozen_decoder, list, "the decoder is frozen"),
         (_with_a_nonlinear_end, list, "does not end in a linear layer"),
         (stock_model, lambda rows: rows[:50], "at least 100 rows"),

@@ -117,7 +117,7 @@ def _left_out_scores(features: Tensor, targets: Tensor, in_scope: Tensor) -> tup
     for organ in organs.unique():
         for values in (features, targets):
             values[organs == organ] -= values[organs == organ].mean(dim=0)
-    return left_out_scores(features, targets), stated
+    return left_out_scores(features, targets, ridge_operator(features)), stated
 
 
 def _judged(scores: np.ndarray, stated: np.ndarray) -> Readability:
