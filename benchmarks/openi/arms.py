@@ -16,7 +16,8 @@ class SetUp:
     batch_size: int = 128
 
 
-ORGAN_ROWS = {
+ALIGNED = {"projector": "aligned"}  # It is fitted under every loss, so only the loss differs between arms.
+ORGAN_ROWS = ALIGNED | {
     "organ_rows": True,
     "prompt": "{organ}",
     "undescribed_organs": "empty",
@@ -24,9 +25,10 @@ ORGAN_ROWS = {
     "num_train_epochs": 4,
 }
 SET_UPS = {
-    "whole reports": SetUp("openi-small.yaml"),
+    "whole reports": SetUp("openi-small.yaml", ALIGNED),
+    "linear projector": SetUp("openi-small.yaml"),
     "organ rows": SetUp("openi-small.yaml", ORGAN_ROWS, max_new_tokens=48, batch_size=256),
-    "random projector": SetUp("openi-small.yaml", {"projector": "linear", "feature_dropout": 0.5}),
+    "random projector": SetUp("openi-small.yaml", {"fit_projector": False, "feature_dropout": 0.5}),
     "SmolLM2": SetUp("openi-smollm2.yaml", max_new_tokens=96),
 }
 

@@ -14,7 +14,7 @@ from dloss_hf.files.errors import DlossError, require
 from dloss_hf.generation.finished_rows import generating_module
 from dloss_hf.heads.image_tokens import ImageTokens, ShownScores, mean_token
 from dloss_hf.loss.calibration import CALIBRATION_FILE, Calibration
-from dloss_hf.loss.target_batch import STATED, UNSTATED
+from dloss_hf.loss.target_batch import STATED, UNKNOWN, UNSTATED
 from dloss_hf.models.trained import model_file
 
 _GUIDE = re.compile(r"f1|(precision|recall)=(0?\.\d*[1-9]\d*|1|1\.0*)")
@@ -71,11 +71,11 @@ def finding_scores(
     model: Any,
     calibration: Calibration,
     batch: Mapping[str, Any],
-    choose: Callable[[], list[list[Concept]]] | None = None,
+    choose: Callable[[], list[dict[Concept, bool]]] | None = None,
 ) -> Iterator[list[np.ndarray]]:
     """Yields a list that holds them, as [B, findings], once `generate` has read the prompts of `batch`.
 
-    `choose` then gives each row's findings. A decoder behind a fitted projector is shown just those.
+    `choose` then says which of each row's findings are to be stated. A fitted projector shows just those.
     """
     caught: list[np.ndarray] = []
 
@@ -86,7 +86,8 @@ def finding_scores(
         caught.append(scores)
         if choose is None:
             return embeddings
-        stated = [[STATED if one in own else UNSTATED for one in shown.findings] for own in choose()]
+        sides = {True: STATED, False: UNSTATED, None: UNKNOWN}  # Another organ's are left, as in training.
+        stated = [[sides[own.get(one)] for one in shown.findings] for own in choose()]
         return shown.corrected(embeddings, is_image, torch.tensor(stated))
 
     def keep_two_logits(module: Any, args: Any, inputs: dict[str, Any]) -> Any:

@@ -12,6 +12,8 @@ from torch import Tensor, nn
 from transformers import Cache, GenerationMixin
 from transformers.integrations import is_deepspeed_zero3_enabled, is_fsdp_managed_module
 
+from dloss_hf.heads.probe import uses_tf32
+
 _IS_EXACT: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()
 
 
@@ -86,7 +88,7 @@ def _gives_the_same_logits(model: Any, inputs: dict[str, Any], rows: Tensor) -> 
         fewer = copy.deepcopy(_take_rows(inputs, rows))
         _cache(fewer).reorder_cache(rows)
         error = (model.forward(**fewer).logits - whole).float().norm() / whole.float().norm()
-        if error < (1e-3 if whole.dtype == torch.float32 else 0.05):
+        if error < (1e-3 if whole.dtype == torch.float32 and not uses_tf32(whole.device) else 0.05):
             return True
         cause = "its logits would change"
     except Exception as failure:  # A model with a cache or inputs of its own may raise anything.

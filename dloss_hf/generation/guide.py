@@ -56,8 +56,14 @@ class Guide:
         stops: list[int],
     ) -> Iterator["GuidedBatch"]:
         """For one call of `model.generate`."""
-        choose = None if self.threshold is None else lambda: guided.chosen
-        with finding_scores(model, self.calibration, batch, choose) as caught:
+
+        def choose() -> list[dict[Concept, bool]]:
+            rows = zip(guided.probabilities, guided.chosen, strict=True)
+            return [{finding: finding in chosen for finding in asked} for asked, chosen in rows]
+
+        with finding_scores(
+            model, self.calibration, batch, None if self.threshold is None else choose
+        ) as caught:
             guided: GuidedBatch = GuidedBatch(self, caught, organs, tokenizer, stops)
             yield guided
 

@@ -32,10 +32,12 @@ class ImageTokens:
 
     def positions(self, inputs: Mapping[str, Any], ends: Tensor | None = None) -> Tensor | None:
         """[B, T] bool: the placeholders, up to each row's column in `ends` [B]. None if they are unknown."""
-        if self._mark is None or (ids := inputs.get("input_ids")) is None:
-            return None
-        is_early = True if ends is None else torch.arange(ids.shape[1], device=ids.device) < ends[:, None]
-        return (ids == self._mark) & is_early
+        if (marks := inputs.get("placeholder_mask")) is None:  # A report model's batch has one.
+            if self._mark is None or "input_ids" not in inputs:
+                return None
+            marks = inputs["input_ids"] == self._mark
+        is_early = True if ends is None else torch.arange(marks.shape[1], device=marks.device) < ends[:, None]
+        return marks.bool() & is_early
 
     def changed(
         self, is_image: Tensor | None, change: Callable[[Tensor, Tensor], Tensor]

@@ -82,6 +82,8 @@ class VisionParts:
         # Only in these two places is a projector known to see nothing but the image.
         owners = (m for m in pretrained_models(model) if hasattr(m, "get_image_features"))
         beside = [child for owner in owners if self.tower in owner.children() for child in owner.children()]
+        # A report model has no tower. Its deeper projectors are left to train.
+        beside += [m.projector for m in pretrained_models(model) if getattr(m, "has_linear_projector", False)]
         self.projectors = [module for module in projectors(model) if module in inside or module in beside]
         self._of_projectors = [part for module in self.projectors for part in module.modules()]
         theirs = set(self._of_projectors)
@@ -99,7 +101,7 @@ class VisionParts:
                 "decoder's layers, as in target_modules=r'.*(language|text)_model.*_proj'"
             )
         if is_training and _is_trained(self._of_tower):
-            return "the vision tower is trained. Freeze it with requires_grad_(False)"
+            return "the vision tower is not frozen. Freeze it with requires_grad_(False)"
         is_random = _is_random(self._of_tower)
         return "the vision tower has active dropout or batch normalisation. Set its dropout to 0" * is_random
 

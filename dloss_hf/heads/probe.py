@@ -307,7 +307,15 @@ def agree(ours: Tensor, plain: Tensor, model: nn.Module) -> bool:
     # Accelerate puts mixed precision around `forward`, and keeps the old one under this name.
     is_half |= hasattr(model, "_original_forward") or torch.is_autocast_enabled(plain.device.type)
     error = torch.where(ours == plain, 0.0, ours.float() - plain.float()).abs().mean()
-    return bool(error <= (0.05 if is_half else 1e-4))
+    return bool(error <= (0.05 if is_half or uses_tf32(plain.device) else 1e-4))
+
+
+def uses_tf32(device: torch.device) -> bool:
+    """Whether float32 products there keep only ten bits. PyTorch has two settings for it, so it is tried."""
+    if device.type != "cuda":
+        return False
+    square = torch.full((256, 256), 1 + 2**-12, device=device)
+    return bool((square @ torch.eye(256, device=device) != square).any())
 
 
 class _CrossEntropySpy(TorchFunctionMode):

@@ -15,6 +15,8 @@ from dloss_hf.loss.target_batch import STATED, UNKNOWN
 
 # Of the mean variance. It is added to each, so that whitening does not raise what never varies.
 _LEAST_VARIANCE = 0.1
+# Of the variance. Standardised features have next to no mean, and what they have may point at a finding.
+_NEGLIGIBLE_MEAN = 0.05
 _PENALTY = 24.0  # Whitening raises the many weak directions, so it takes more than plain features do.
 # The best F1 can come from stating a common finding in most reports, which earns nothing from the image.
 _MOST_STATED_PER_TRUE = 1.5
@@ -60,7 +62,7 @@ def fit_token_classifier(
     kept = _without_earlier_scores(rows, words)
     rows = ImageRows(rows.means @ kept, kept @ rows.scatter @ kept, rows.stated)
     to_features = _whitening(rows)
-    features, is_known = rows.means @ to_features, rows.stated != UNKNOWN
+    features, is_known = (rows.means - rows.means.mean(dim=0)) @ to_features, rows.stated != UNKNOWN
     is_stated = (rows.stated == STATED).double()
     targets = (is_stated - is_stated.sum(dim=0) / is_known.sum(dim=0).clamp(min=1)) * is_known
     operator = ridge_operator(features, _PENALTY)
@@ -69,9 +71,13 @@ def fit_token_classifier(
     if not (read := np.flatnonzero(verdict.push).tolist()):
         return None
     weight = to_features @ (operator @ targets)
-    weight /= (rows.means @ weight).std(dim=0).clamp(min=1e-12)
-    scores = rows.means @ weight
-    calibration = calibrate(concepts, held_out, stated, verdict.push.tolist(), list(scores.T.numpy()))
+    # Rows of another organ say nothing of a finding, so they set neither its scale nor its threshold.
+    scores = [own[known] for own, known in zip((rows.means @ weight).T, is_known.T, strict=True)]
+    for finding in read:
+        deviation = scores[finding].std()
+        weight[:, finding] /= deviation
+        scores[finding] /= deviation
+    calibration = calibrate(concepts, held_out, stated, verdict.push.tolist(), [s.numpy() for s in scores])
 
     # The nearest directions to the words that are at right angles, so that no score disturbs another.
     left, _, right = torch.linalg.svd(words[read], full_matrices=False)
@@ -121,5 +127,8 @@ def _whitening(rows: ImageRows) -> Tensor:
     variances, axes = torch.linalg.eigh(rows.scatter)
     least = _LEAST_VARIANCE * (variances.mean() + rows.means.var(dim=0).mean()).clamp(min=1e-12)
     whitening = axes * (variances.relu() + least).rsqrt()
-    common = torch.nn.functional.normalize(rows.means.mean(dim=0) @ whitening, dim=0)
-    return whitening - torch.outer(whitening @ common, common)
+    whitened = rows.means @ whitening
+    common = whitened.mean(dim=0)
+    if common @ common < _NEGLIGIBLE_MEAN * whitened.var(dim=0).sum():
+        return whitening
+    return whitening - torch.outer(whitening @ common, common) / (common @ common)

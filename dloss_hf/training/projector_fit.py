@@ -61,7 +61,9 @@ def fit_projector(
     """`is_wanted` is the trainer's `fit_projector`. The `gate` is told what the classifier reads."""
     applies = is_wanted is not False and setup.config.clause_waits and VisionParts(setup.model).projectors
     require(
-        applies or not is_wanted, "fit_projector takes a stock vision-language model and the default loss."
+        applies or not is_wanted,
+        "fit_projector takes the default loss, and a stock vision-language model or a report model whose "
+        "projector is linear.",
     )
     if gate is None:
         return
@@ -146,12 +148,14 @@ class _ProjectorFit:
             self._try(order[: self._batch_size])
             for weight in VisionParts(setup.model).trained_weights():  # DDP makes them agree only later.
                 weight.copy_(broadcast(weight.to(setup.args.device)))
-            setup.say(f"Fitting the projector: one pass of the vision tower over {len(order):,} rows.")
+            setup.say(f"Fitting the projector: one pass over the images of {len(order):,} rows.")
             indices, rows, words = self._look(order)
             is_first = setup.args.process_index == 0
             fitted = fit_token_classifier(rows, setup.concepts.concepts(), words) if is_first else None
             if (fitted := broadcast_object_list([fitted])[0]) is None:
                 raise _CannotFit("a linear classifier reads no finding in images left out of its fit")
+            if len(fitted.calibration.read) > words.shape[1]:
+                raise _CannotFit("the classifier reads more findings than the decoder has dimensions")
             sample = self._write(fitted, indices[:_ROWS_AT_ONCE])
         return fitted.verdict, replace(fitted.calibration, projector_sample=sample)
 
@@ -184,6 +188,8 @@ class _ProjectorFit:
             raise _CannotFit("that takes a causal decoder, and a config that names the image token")
         try:
             self._decoder_input(batch)
+        except torch.cuda.OutOfMemoryError:
+            raise
         except (TypeError, ValueError, RuntimeError) as error:
             raise _CannotFit(f"the model does not take the collator's batch as it is ({error})") from error
 

@@ -11,7 +11,6 @@ prompt: Findings
 
 encoder: facebook/dinov2-small
 pooling: quadrants
-projector: aligned
 feature_dropout: 0.2
 
 decoder: small

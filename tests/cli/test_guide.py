@@ -1,4 +1,4 @@
-"""`generate --findings` and `--guide`, for a model whose aligned projector holds the classifier."""
+"""`generate --findings` and `--guide`, for a model whose projector holds the classifier."""
 
 import random
 
@@ -38,7 +38,7 @@ def train(table, folder, **flags):
     small = {"encoder": "features", "projector": "aligned", "small_width": 32, "small_layers": 1}
     quick = {"max_steps": 60, "learning_rate": 0.01, "save_strategy": "no", "disable_tqdm": True}
     assert (
-        main(words("train", data=table, output_dir=folder, concepts="chest-xray", **small, **quick | flags))
+        main(words("train", data=table, output_dir=folder, concepts="chest-xray", **small | quick | flags))
         == 0
     )
 
@@ -47,7 +47,16 @@ def generate(table, folder, out, **flags):
     return main(words("generate", model=folder, data=table, out=out, max_new_tokens=40, **flags))
 
 
-@pytest.mark.parametrize("flags", [{"recipe": "cross-entropy"}, {"organ_rows": True}], ids=str)
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {"recipe": "cross-entropy"},
+        {"organ_rows": True},
+        {"projector": "linear", "max_steps": 200, "fit_projector": True},
+        {"projector": "linear", "max_steps": 200, "organ_rows": True},
+    ],
+    ids=str,
+)
 def test_the_reports_state_what_the_classifier_chose(table, flags, tmp_path):
     train(table, tmp_path / "run", **flags)
     for name, more in {
@@ -72,6 +81,10 @@ def test_the_reports_state_what_the_classifier_chose(table, flags, tmp_path):
         scores = evaluate_reports(path, concepts=vocabulary, metrics="none")
         assert scores["finding_f1"] > 0.8
         assert scores["probabilities"]["auroc"] > 0.9
+
+
+def test_an_aligned_projector_is_saved_with_its_calibration(table, tmp_path):
+    train(table, tmp_path / "run", max_steps=1)
     loaded = ReportModel.from_pretrained(tmp_path / "run")
     loaded.save_pretrained(tmp_path / "again")
     assert Calibration.load(tmp_path / "again" / CALIBRATION_FILE) == loaded.calibration

@@ -154,7 +154,7 @@ def with_dropout():
 @pytest.mark.parametrize(
     ("build", "cause"),
     [
-        (lambda: families.build("llava"), "the vision tower is trained. Freeze it"),
+        (lambda: families.build("llava"), "the vision tower is not frozen. Freeze it"),
         (lambda: families.with_lora(families.build("llava"), target_modules="all-linear"), "has LoRA on it"),
         (with_dropout, "has active dropout"),
     ],

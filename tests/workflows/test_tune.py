@@ -232,6 +232,12 @@ def test_the_default_grid_follows_the_recipe():
     }
 
 
+def test_a_fit_is_demanded_only_of_the_trials_that_can_have_one():
+    config = RunConfig({"fit_projector": True})
+    trials = [baseline_trial(config), *grid_trials(config, {"lambda_clause": [0, 4]})]
+    assert [trial.config.model.fit_projector for trial in trials] == [False, False, True]
+
+
 def test_repeats_and_plain_cross_entropy_leave_the_grid():
     paper = RunConfig({"recipe": "paper", "abnormal_weight": 1, "head": "dense"})
     trials = grid_trials(paper, parse_grid(["lambda_pos=0,1,1.0", "lambda_neg=0"]))

@@ -58,6 +58,7 @@ class ReportModel(PreTrainedModel):
             _check_same_base(config, weight[sample[::16], 0].float().cpu())
         self.embedding_scale = embedded.std().item()
         self.projector = Projector(config, embedded.shape[1], self.embedding_scale).to(weight.device)
+        self.has_linear_projector = config.projector == "linear"
         self.calibration: Calibration | None = None  # of the aligned projector's classifier
         self._own_keys = set(self.projector.state_dict(prefix="projector."))
         if config.base_decoder is None:

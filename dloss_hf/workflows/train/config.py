@@ -37,7 +37,7 @@ GROUPS: dict[str, Any] = {
     "validation": ValidationOptions,
     "loss": DiagnosticLossConfig,
 }
-_IMAGE_SETTINGS = "load_in_4bit|.*projector.*|tile_images|max_image_size|image_size|image_cache"
+_IMAGE_SETTINGS = "load_in_4bit|projector_modules|tile_images|max_image_size|image_size|image_cache"
 _RECIPE_SETTINGS = {item.name for item in fields(DiagnosticLossConfig)} - {"response_template", "head"}
 
 # Where the stock defaults, made for full fine-tuning of a text model, would serve a LoRA run badly.

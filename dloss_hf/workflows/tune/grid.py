@@ -40,7 +40,14 @@ def baseline_trial(config: RunConfig) -> Trial:
     """The same run with cross-entropy alone."""
     plain = DiagnosticLossConfig.cross_entropy_only().to_dict()
     del plain["response_template"], plain["head"]
-    return Trial("cross-entropy", {}, config.replace(**plain))
+    return Trial("cross-entropy", {}, _with_loss(config, plain))
+
+
+def _with_loss(config: RunConfig, settings: dict[str, Any]) -> RunConfig:
+    """A loss under which no projector is fitted would refuse `fit_projector`."""
+    changed = config.replace(**settings)
+    is_refused = changed.model.fit_projector and not changed.loss.clause_waits
+    return changed.replace(fit_projector=False) if is_refused else changed
 
 
 def grid_trials(config: RunConfig, grid: LossGrid) -> list[Trial]:
@@ -52,7 +59,7 @@ def grid_trials(config: RunConfig, grid: LossGrid) -> list[Trial]:
     require(count <= MAX_TRIALS, f"The grid has {count:,} combinations, and the limit is {MAX_TRIALS:,}.")
     trials = {}
     for values in product(*grid.values()):
-        changed = config.replace(**dict(zip(grid, values, strict=True)))
+        changed = _with_loss(config, dict(zip(grid, values, strict=True)))
         settings = {name: getattr(changed.loss, name) for name in sorted(grid)}
         name = ",".join(f"{name}={quote(str(value), safe='')}" for name, value in settings.items())
         if changed.loss.needs_targets:
