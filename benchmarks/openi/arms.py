@@ -88,6 +88,8 @@ ARMS = [
     _ablation("pos by max", pos_pooling="max"),
     _ablation("pos by mean", pos_pooling="mean"),
     _ablation("neg by mean", neg_pooling="mean"),
+    Arm("linear projector", "CE", 3, CE, against=()),
+    Arm("linear projector", "default", 3),
     Arm("random projector", "CE", 3, CE, against=()),
     Arm("random projector", "default", 3),
 ]

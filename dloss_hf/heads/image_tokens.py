@@ -66,6 +66,13 @@ class ImageTokens:
         ):
             yield
 
+    def state_size(self, ids: Tensor) -> float:
+        """The median length of the middle layer's output, for a text of `ids` [T]."""
+        states: list[Tensor] = []
+        with self.at_middle(states.append):
+            self.decoder(input_ids=ids[None], use_cache=False)
+        return float(states[0].float().norm(dim=2).median())
+
     def has_weight(self, sample: list[float]) -> bool:
         """Whether a weight of the projector starts with these values, in any precision."""
         wanted = torch.tensor(sample)

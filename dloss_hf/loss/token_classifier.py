@@ -20,7 +20,8 @@ _NEGLIGIBLE_MEAN = 0.05
 _PENALTY = 24.0  # Whitening raises the many weak directions, so it takes more than plain features do.
 # The best F1 can come from stating a common finding in most reports, which earns nothing from the image.
 _MOST_STATED_PER_TRUE = 1.5
-# Scores of one standard deviation, for all findings together, are this long beside a stock image token.
+# Scores of one standard deviation, for all findings together, are this long beside an image token, or beside
+# the decoder's middle state if that is longer: its first layers would drown shorter ones.
 _SIZE_IN_TOKENS = 0.7
 # Of a token's squared length. A fit leaves about a third there, and a stock projector far less.
 _SHARE_OF_EARLIER_SCORES = 0.15
@@ -55,9 +56,12 @@ class TokenClassifier:
 
 
 def fit_token_classifier(
-    rows: ImageRows, concepts: Sequence[tuple[str, str]], words: Tensor
+    rows: ImageRows, concepts: Sequence[tuple[str, str]], words: Tensor, state_size: float
 ) -> TokenClassifier | None:
-    """`words` [C, width] are the concepts' word embeddings. None if no finding is read."""
+    """`words` [C, width] are the concepts' word embeddings. None if no finding is read.
+
+    `state_size` is the usual length of a word's state in the decoder's middle layer.
+    """
     words = words - words.mean(dim=0)
     kept = _without_earlier_scores(rows, words)
     rows = ImageRows(rows.means @ kept, kept @ rows.scatter @ kept, rows.stated)
@@ -82,7 +86,7 @@ def fit_token_classifier(
     # The nearest directions to the words that are at right angles, so that no score disturbs another.
     left, _, right = torch.linalg.svd(words[read], full_matrices=False)
     units = left @ right
-    size = _SIZE_IN_TOKENS * rows.token_size / len(read) ** 0.5
+    size = _SIZE_IN_TOKENS * max(float(rows.token_size), state_size) / len(read) ** 0.5
     directions = dict(zip((concepts[c] for c in read), (size * units).tolist(), strict=True))
     least = calibration.threshold()
     findings = [

@@ -34,7 +34,7 @@ from dloss_hf.training.showing import Showing
 from dloss_hf.training.survey import random_state_kept
 
 FEWEST_ROWS, MOST_ROWS = 100, 20_000
-_ROWS_AT_ONCE, _SAMPLED_WEIGHTS = 8, 64
+_ROWS_AT_ONCE, _SAMPLED_WEIGHTS, _SAMPLED_TOKENS = 8, 64, 64
 _LARGEST_ERROR = 0.1  # standard deviations of a score, which leaves room for half precision
 _ANYWAY = "To fit it anyway, pass fit_projector=True"
 
@@ -145,13 +145,13 @@ class _ProjectorFit:
             raise _CannotFit(f"it is frozen or quantised. Train it whole: {advice}")
         with random_state_kept(), undisturbed(setup.model, setup.args.device):
             order = np.random.default_rng(0).permutation(len(self._rows.dataset))[:MOST_ROWS].tolist()
-            self._try(order[: self._batch_size])
+            state_size = self._try(order[: self._batch_size])
             for weight in VisionParts(setup.model).trained_weights():  # DDP makes them agree only later.
                 weight.copy_(broadcast(weight.to(setup.args.device)))
             setup.say(f"Fitting the projector: one pass over the images of {len(order):,} rows.")
             indices, rows, words = self._look(order)
-            is_first = setup.args.process_index == 0
-            fitted = fit_token_classifier(rows, setup.concepts.concepts(), words) if is_first else None
+            concepts, is_first = setup.concepts.concepts(), setup.args.process_index == 0
+            fitted = fit_token_classifier(rows, concepts, words, state_size) if is_first else None
             if (fitted := broadcast_object_list([fitted])[0]) is None:
                 raise _CannotFit("a linear classifier reads no finding in images left out of its fit")
             if len(fitted.calibration.read) > words.shape[1]:
@@ -178,8 +178,8 @@ class _ProjectorFit:
             targets = send_to_device(batch.pop(TARGETS_KEY), self._setup.args.device)
             yield {**self._rows.prepare(batch), TARGETS_KEY: targets}
 
-    def _try(self, indices: list[int]) -> None:
-        """On the same rows in every process, so that all give up together."""
+    def _try(self, indices: list[int]) -> float:
+        """On the same rows in every process, so that all give up together. Returns their `state_size`."""
         (batch,) = self._batches(indices)
         if len(batch["labels"]) < len(indices):
             raise _CannotFit("several rows are packed into one sequence. Turn packing off")
@@ -188,6 +188,8 @@ class _ProjectorFit:
             raise _CannotFit("that takes a causal decoder, and a config that names the image token")
         try:
             self._decoder_input(batch)
+            with self._setup.accelerator.autocast():
+                return self._tokens.state_size(batch["labels"][batch["labels"] >= 0][:_SAMPLED_TOKENS])
         except torch.cuda.OutOfMemoryError:
             raise
         except (TypeError, ValueError, RuntimeError) as error:
