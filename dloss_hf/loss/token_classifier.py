@@ -63,8 +63,8 @@ def fit_token_classifier(
     `state_size` is the usual length of a word's state in the decoder's middle layer.
     """
     words = words - words.mean(dim=0)
-    kept = _without_earlier_scores(rows, words)
-    rows = ImageRows(rows.means @ kept, kept @ rows.scatter @ kept, rows.stated)
+    if (kept := _without_earlier_scores(rows, words)) is not None:
+        rows = ImageRows(rows.means @ kept, kept @ rows.scatter @ kept, rows.stated)
     to_features = _whitening(rows)
     features, is_known = (rows.means - rows.means.mean(dim=0)) @ to_features, rows.stated != UNKNOWN
     is_stated = (rows.stated == STATED).double()
@@ -99,21 +99,20 @@ def fit_token_classifier(
         else one
         for one in calibration.findings
     ]
-    taken = size * kept @ weight[:, read] - units.T
+    taken = size * (weight if kept is None else kept @ weight)[:, read] - units.T
     return TokenClassifier(verdict, Calibration(findings), taken, units)
 
 
-def _without_earlier_scores(rows: ImageRows, words: Tensor) -> Tensor:
-    """[width, width]: takes the words' directions out of a projector that has been fitted before.
+def _without_earlier_scores(rows: ImageRows, words: Tensor) -> Tensor | None:
+    """[width, width]: takes the words' directions out, if the projector has been fitted before.
 
     Its scores there have seen these rows' reports, and would give a left-out row away.
     """
-    identity = torch.eye(words.shape[1], dtype=words.dtype)
-    if 2 * len(words) > len(identity):
-        return identity
+    if 2 * len(words) > words.shape[1]:
+        return None
     along_words = torch.linalg.pinv(words, rtol=1e-6) @ words
     share = (rows.means @ along_words).var(dim=0).sum() / rows.token_size**2
-    return identity - along_words if share > _SHARE_OF_EARLIER_SCORES else identity
+    return torch.eye(words.shape[1]) - along_words if share > _SHARE_OF_EARLIER_SCORES else None
 
 
 def _threshold(finding: CalibratedFinding, least_probability: float) -> float:

@@ -18,7 +18,7 @@ from dloss_hf.heads.model_parts import VisionParts
 from dloss_hf.loss.calibration import Calibration
 from dloss_hf.loss.target_batch import IGNORE_INDEX, TargetBatch
 
-# At 2, cross-entropy's gradient drowns it.
+# A stock decoder then carries the scores within about a hundred steps.
 RELAY_WEIGHT = 10.0
 
 
