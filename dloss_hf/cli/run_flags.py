@@ -44,7 +44,7 @@ def _migrated(settings: dict[str, Any]) -> dict[str, Any]:
     """A config that 0.1.0 stored, as `tune` does, may ask for its reading warm-up."""
     for key in [key for key in settings if setting_name(key) == "reading_warmup_steps"]:
         if settings.pop(key):
-            warnings.warn(f"{key} is ignored: the default projector needs no warm-up.", stacklevel=2)
+            warnings.warn(f"{key} is ignored. Use the default projector, which needs none.", stacklevel=2)
     return settings
 
 

@@ -61,9 +61,8 @@ class Guide:
             rows = zip(guided.probabilities, guided.chosen, strict=True)
             return [{finding: finding in chosen for finding in asked} for asked, chosen in rows]
 
-        with finding_scores(
-            model, self.calibration, batch, None if self.threshold is None else choose
-        ) as caught:
+        is_steered = self.threshold is not None
+        with finding_scores(model, self.calibration, batch, choose if is_steered else None) as caught:
             guided: GuidedBatch = GuidedBatch(self, caught, organs, tokenizer, stops)
             yield guided
 

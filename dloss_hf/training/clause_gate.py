@@ -38,6 +38,10 @@ class ClauseGate:
     Every process holds the same state, and all must call `end_step` together.
     """
 
+    fitted: Calibration | None  # of the classifier that was written into the projector
+    showing: Showing | None
+    reading: float | None
+
     def __init__(self, vocabulary: ConceptVocabulary, device: torch.device) -> None:
         self.vocabulary = vocabulary
         self._device = device
@@ -69,9 +73,7 @@ class ClauseGate:
 
     def drop_fit(self) -> None:
         """For a model or data set that it no longer describes. The projector may then be fitted again."""
-        self.fitted: Calibration | None = None  # of the classifier that was written into the projector
-        self.showing: Showing | None = None
-        self.reading: float | None = None
+        self.fitted = self.showing = self.reading = None
         self.is_new = True  # until a step has been taken, here or before a checkpoint
         self._reader, self.is_measuring = _MODEL, True
         self._is_judged = [False] * len(self._names)

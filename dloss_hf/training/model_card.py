@@ -153,7 +153,10 @@ def _terms(settings: dict[str, Any], run: RunFacts) -> list[str]:
     active = [term for term in asked if f"dloss_{term}" in logged.union(run.ever_nonzero)]
     lines = [f"Terms that were active: {', '.join(['cross-entropy', *active])}."]
     lines += [f"The {term} term never started." for term in asked if term not in active]
-    lines += ["A linear classifier of findings was written into the projector."] * run.has_fitted_projector
+    if run.has_fitted_projector:
+        lines.append(
+            "A linear classifier of findings was written into the projector. Only the decoder trained."
+        )
     idle = [term for term in TERM_NAMES if term not in active]
     shown = {key: value for key, value in settings.items() if not set(idle) & set(key.split("_"))}
     return [" ".join(lines), _table("setting", shown.items())]

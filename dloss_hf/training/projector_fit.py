@@ -77,8 +77,10 @@ def fit_projector(
             fix = "The projector cannot be fitted, so leave out fit_projector."
             require(not is_wanted, f"{fix} Cause: {cause}.")
             setup.say(f"The projector is not fitted to the findings before step 1. Cause: {cause}.")
-    gate.showing = gate.fitted and Showing(setup.model, gate.fitted, setup.concepts.concepts())
-    if gate.fitted and VisionParts(setup.model).is_tower_trained():
+    if not gate.fitted:
+        return
+    gate.showing = Showing(setup.model, gate.fitted, setup.concepts.concepts())
+    if VisionParts(setup.model).is_tower_trained():
         setup.say("The vision tower is held still, as the scores rest on it. fit_projector=False trains it.")
 
 

@@ -68,6 +68,14 @@ class ModelOptions:
         require(self.max_image_size >= 0, "max_image_size must be 0 or more.")
         require(self.image_size is None or self.image_size > 0, "image_size must be at least 1.")
         require(self.image_cache_gb > 0, "image_cache_gb must be above 0.")
+        require(
+            not (self.fit_projector and self.adapts_tower),
+            "fit_projector holds the vision tower still, and lora_targets asks to train it. Leave one out.",
+        )
+
+    @property
+    def adapts_tower(self) -> bool:
+        return any(target.partition(".")[0] == "vision" for target in self.lora_targets or ())
 
 
 @dataclass(frozen=True)

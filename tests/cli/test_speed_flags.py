@@ -1,4 +1,4 @@
-"""`--image-cache`, `--image-size` and grouping by length."""
+"""`--image-cache`, `--image-size`, `--fit-projector` and grouping by length."""
 
 import pytest
 import transformers as hf
@@ -75,3 +75,13 @@ def test_qwens_images_keep_their_shape_within_the_area():
 def test_a_tower_of_one_size_is_refused(given, tmp_path, capsys):
     assert tiny_runs.train(**given, output_dir=tmp_path, image_size=64) == 1
     assert "takes one size of image" in capsys.readouterr().err
+
+
+def test_lora_that_is_asked_for_on_the_tower_is_not_held_still_by_a_fit(given, tmp_path, capsys):
+    for name, targets in (("decoder", ["decoder"]), ("both", ["decoder", "vision"])):
+        assert tiny_runs.train(**given, output_dir=tmp_path / name, lora_targets=targets) == 0
+        assert ("at least 100 rows" in capsys.readouterr().out) == (name == "decoder")
+    assert (
+        tiny_runs.train(**given, output_dir=tmp_path / "no", lora_targets="vision", fit_projector=True) == 1
+    )
+    assert "Leave one out" in capsys.readouterr().err

@@ -143,7 +143,7 @@ def prepare_run(config: RunConfig, *, callbacks: Sequence[TrainerCallback] = ())
         diagnostic_config=config.loss,
         image_cache=config.model.image_cache,
         image_cache_gb=config.model.image_cache_gb,
-        fit_projector=config.model.fit_projector,
+        fit_projector=False if config.model.adapts_tower else config.model.fit_projector,
     )
     run = PreparedRun(trainer, collator, data.of(VALIDATION), start, out)
     if config.scores_validation:
