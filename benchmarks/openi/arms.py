@@ -16,19 +16,19 @@ class SetUp:
     batch_size: int = 128
 
 
-ALIGNED = {"projector": "aligned"}  # It is fitted under every loss, so only the loss differs between arms.
-ORGAN_ROWS = ALIGNED | {
+ORGAN_ROWS = {
     "organ_rows": True,
     "prompt": "{organ}",
     "undescribed_organs": "empty",
     "per_device_train_batch_size": 96,
     "num_train_epochs": 4,
 }
+LINEAR = {"projector": "linear"}
 SET_UPS = {
-    "whole reports": SetUp("openi-small.yaml", ALIGNED),
-    "linear projector": SetUp("openi-small.yaml"),
+    "whole reports": SetUp("openi-small.yaml"),
     "organ rows": SetUp("openi-small.yaml", ORGAN_ROWS, max_new_tokens=48, batch_size=256),
-    "random projector": SetUp("openi-small.yaml", {"fit_projector": False, "feature_dropout": 0.5}),
+    "linear projector": SetUp("openi-small.yaml", LINEAR),
+    "random projector": SetUp("openi-small.yaml", LINEAR | {"fit_projector": False, "feature_dropout": 0.5}),
     "SmolLM2": SetUp("openi-smollm2.yaml", max_new_tokens=96),
 }
 

@@ -50,7 +50,7 @@ def on_test(baseline, rival):
 
 
 def guides_of(run):
-    return (None, "f1") if replace(run, epochs=SWAP.epochs) == SWAP else (None,)
+    return (None, "f1") if run == SWAP else (None,)
 
 
 def finish(run, data, work, split, cache=None):
@@ -110,7 +110,7 @@ def main():
     parser.add_argument("--split", choices=["validation", "test"], default="validation")
     parser.add_argument("--jobs", type=int, default=1, help="how many runs go on at once")
     parser.add_argument("--image-cache", type=Path, help="a folder, which saves a CPU half of its time")
-    parser.add_argument("--only", nargs="+", type=Run.named, help="such as default,epochs=1,seed=2")
+    parser.add_argument("--only", nargs="+", type=Run.named, help="such as default,epochs=2,seed=1")
     flags = parser.parse_args()
     if flags.only:
         score_all(flags.only, flags, flags.split)

@@ -44,7 +44,7 @@ class Run:
     arm: str  # "cross-entropy", "weighted-words", or one of SWAPS
     seed: int = 0
     rate: float = 5e-4
-    epochs: int = 2
+    epochs: int = 1
     trains: str = "lora-and-projector"
     pixels: int = 256
     word_weight: int = 1

@@ -1,7 +1,6 @@
 """The settings of `train` and `tune`, read from flags and from a YAML file by the same parser."""
 
 import argparse
-import warnings
 from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
@@ -36,16 +35,8 @@ def parse_run(parser: CommandParser, argv: Sequence[str]) -> tuple[RunConfig, ar
 
 
 def read_config(path: str | Path | None, /, **overrides: Any) -> RunConfig:
-    saved = _migrated(_read_yaml(Path(path))) if path else {}
-    return RunConfig(typed_settings(saved, str(path)), overrides)
-
-
-def _migrated(settings: dict[str, Any]) -> dict[str, Any]:
-    """A config that 0.1.0 stored, as `tune` does, may ask for its reading warm-up."""
-    for key in [key for key in settings if setting_name(key) == "reading_warmup_steps"]:
-        if settings.pop(key):
-            warnings.warn(f"{key} is ignored. Use the default projector, which needs none.", stacklevel=2)
-    return settings
+    saved = typed_settings(_read_yaml(Path(path)), str(path)) if path else {}
+    return RunConfig(saved, overrides)
 
 
 def typed_settings(settings: Mapping[str, Any], source: str) -> dict[str, Any]:

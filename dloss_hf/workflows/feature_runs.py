@@ -4,16 +4,18 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from inspect import signature
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import torch
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, TrainingArguments
 
 from dloss_hf.concepts.content import name_key
 from dloss_hf.data.examples import Example
 from dloss_hf.data.organ_examples import undescribed_organs
 from dloss_hf.data.splits import TRAIN
 from dloss_hf.files.errors import DlossError, require
+from dloss_hf.files.progress import with_progress
 from dloss_hf.imaging.embedder import Embedder
 from dloss_hf.imaging.feature_files import FEATURE_SUFFIXES
 from dloss_hf.imaging.scans import Scan
@@ -23,6 +25,7 @@ from dloss_hf.models.loading import loading
 from dloss_hf.models.report.build import build_report_model
 from dloss_hf.models.report.collator import ReportCollator
 from dloss_hf.models.report.model import ReportModel
+from dloss_hf.models.report.reading_warmup import warm_up_reading
 from dloss_hf.workflows.embed.encoder_choice import check_organs, check_same_encoder, choose_embedder
 from dloss_hf.workflows.embed.job import EmbedResult, embed_missing, scans_of
 from dloss_hf.workflows.options import given_for
@@ -127,6 +130,21 @@ def start(
         data.of(TRAIN), store, concepts=data.vocabulary, dtype=getattr(torch, saved.dtype), **settings
     )
     return model, ReportCollator(tokenizer, model.config, store, max_report_tokens=saved.max_report_tokens)
+
+
+def warm_up(
+    model: Any, collator: ReportCollator, data: TrainingData, steps: int, args: TrainingArguments
+) -> str:
+    """Returns a sentence on how it went. Every process takes the same steps, so none waits for another."""
+    model.to(args.device)
+    taken = warm_up_reading(
+        model, collator, data.of(TRAIN), data.vocabulary, steps=steps, rate=args.learning_rate, seed=args.seed
+    )
+    losses = list(with_progress(taken, "Reading warm-up", steps) if args.process_index == 0 else taken)
+    tenth = max(steps // 10, 1)
+    return (
+        f"The reading warm-up's loss went from {fmean(losses[:tenth]):.2f} to {fmean(losses[-tenth:]):.2f}."
+    )
 
 
 def load(

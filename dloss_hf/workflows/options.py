@@ -92,6 +92,14 @@ class FeatureOptions:
     small_width: int = option(128, "the small decoder's width")
     small_layers: int = option(2, "the small decoder's layers")
     small_vocab_size: int = option(4096, "the most tokens in the small decoder's tokenizer")
+    reading_warmup_steps: int = option(0, "steps that first teach the decoder to name the findings")
+
+    def __post_init__(self) -> None:
+        require(self.reading_warmup_steps >= 0, "reading_warmup_steps must be 0 or more.")
+        require(
+            not self.reading_warmup_steps or self.projector == "aligned",
+            "reading_warmup_steps teaches the aligned projector's scores. Add --projector aligned.",
+        )
 
 
 @dataclass(frozen=True)

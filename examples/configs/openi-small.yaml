@@ -11,6 +11,7 @@ prompt: Findings
 
 encoder: facebook/dinov2-small
 pooling: quadrants
+projector: aligned
 feature_dropout: 0.2
 
 decoder: small

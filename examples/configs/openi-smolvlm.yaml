@@ -1,4 +1,4 @@
-# SmolVLM with LoRA on chest X-rays, as in benchmarks/openi/swap.py. It needs no GPU.
+# SmolVLM with LoRA on chest X-rays, as in benchmarks/openi/swap_run.py. It needs no GPU.
 # Run it as openi-small.yaml says. On a GPU, add --bf16 --image-size 512.
 
 concepts: chest-xray

@@ -172,13 +172,30 @@ def test_a_resumed_run_ends_as_the_straight_one_did(table, tmp_path):
     torch.testing.assert_close(load_file(tmp_path / "a" / WEIGHTS), load_file(tmp_path / "b" / WEIGHTS))
 
 
-def test_a_config_with_the_first_releases_warm_up_still_trains(table, tmp_path, capsys):
-    (config := tmp_path / "best.yaml").write_text("projector: aligned\nreading_warmup_steps: 200\n")
-    assert train(config=config, data=table, output_dir=tmp_path / "run") == 0
-    assert "reading_warmup_steps is ignored" in capsys.readouterr().err
+def test_the_reading_warm_up_changes_the_model_and_is_not_repeated_on_resuming(table, tmp_path, capsys):
+    run = {"data": table, "projector": "aligned", "save_strategy": "steps", "save_steps": 1}
+    assert train(**run, output_dir=tmp_path / "cold") == 0
+    run |= {"reading_warmup_steps": 3, "resume_from_checkpoint": "last"}
+    assert train(**run, output_dir=tmp_path / "a") == 0
+    shutil.copytree(tmp_path / "a" / "checkpoint-1", tmp_path / "b" / "checkpoint-1")
+    assert train(**run, output_dir=tmp_path / "b") == 0
+    assert capsys.readouterr().err.count("The reading warm-up's loss went") == 1
+    cold, straight, resumed = (load_file(tmp_path / name / WEIGHTS) for name in ("cold", "a", "b"))
+    torch.testing.assert_close(straight, resumed)
+    assert not all(torch.allclose(cold[name], straight[name]) for name in cold)
 
 
-@pytest.mark.parametrize("more", [{}, {"projector": "aligned"}])
+@pytest.mark.parametrize(
+    ("steps", "projector", "message"),
+    [(3, "linear", "Add --projector aligned"), (-1, "aligned", "0 or more")],
+)
+def test_a_reading_warm_up_that_cannot_run_is_refused(steps, projector, message, table, tmp_path, capsys):
+    assert train(data=table, output_dir=tmp_path / "o", reading_warmup_steps=steps, projector=projector) == 1
+    assert message in capsys.readouterr().err
+    assert not (tmp_path / "o").exists()
+
+
+@pytest.mark.parametrize("more", [{}, {"projector": "aligned", "reading_warmup_steps": 3}])
 def test_two_processes_embed_and_print_once_and_train_as_one_does(more, table, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HOME", str(tmp_path / "home"))
     run = {"data": table, "optim": "sgd", "learning_rate": 0.1, "warmup_steps": 0, **more}

@@ -13,6 +13,8 @@ def test_the_quoted_ablations_are_those_of_the_committed_scores():
         ("whole reports", "default, no clause", "{} without clause"),
         ("whole reports", "default, no grounding", "{} without grounding"),
         ("whole reports", "default, no pos and neg", "{} without the paper's"),
+        ("linear projector", "default", "the default loss earns {}"),
+        ("linear projector", "CE", "and cross-entropy {}"),
         ("SmolLM2", "default", "{} against"),
         ("SmolLM2", "CE", "against {}"),
     ]:

@@ -86,6 +86,5 @@ def test_a_projector_is_fitted_resumed_and_guides_reports(trains, precision, tmp
 @needs_gpu
 @pytest.mark.parametrize("settings", [{}, {"bf16": True, "gradient_checkpointing": True}])
 def test_without_a_fit_the_clause_term_starts_once_a_finding_is_read(settings, tmp_path, capsys):
-    data, given = drawn.rows(1600, drawn.FINDINGS), {"fit_projector": False}
-    drawn.trainer(data, tmp_path, given=given, use_cpu=False, **settings).train()
+    drawn.trainer(drawn.rows(1600, drawn.FINDINGS), tmp_path, use_cpu=False, **settings).train()
     assert "The clause term was on from step" in capsys.readouterr().out

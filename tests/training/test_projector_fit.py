@@ -432,7 +432,7 @@ def test_what_cannot_be_fitted_is_named_before_step_1(build, data, cause, tmp_pa
 
 def test_a_large_data_set_is_fitted_only_on_request_and_then_on_a_sample(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(projector_fit, "MOST_ROWS", 300)
-    for wanted, said in ((None, "pass fit_projector=True"), (True, "over 300 rows")):
+    for wanted, said in ((None, "pass fit_projector=True"), (True, "images of 300 rows")):
         given = {"fit_projector": wanted}
         drawn.trainer(noisy_rows(400), tmp_path, model=stock_model(), max_steps=1, given=given).train()
         assert said in capsys.readouterr().out

@@ -130,6 +130,9 @@ def prepare_run(config: RunConfig, *, callbacks: Sequence[TrainerCallback] = ())
     saved = on_main_process(arguments, lambda: check_resume(saved, start, config))
     token_counts(data.examples, "prompt", collator.tokenizer)  # It refuses control tokens.
     _say_what_was_read(arguments, data, collator.tokenizer, saved)
+    # A checkpoint's weights have had their warm-up.
+    if (steps := config.features.reading_warmup_steps) and not start.earlier:
+        say(arguments, feature_runs.warm_up(model, collator, data, steps, arguments))
     trainer = CommandTrainer(
         saved,
         model=model,

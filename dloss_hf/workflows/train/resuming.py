@@ -26,8 +26,8 @@ _FIXED = (
     *("load_in_4bit", "image_size"),
 )
 _FIXED_IN_RUN_FILE = ("prompt", "organs", "tile_images", "max_image_size", "features")
-# The optimizer's state holds these.
-_KEPT = ("learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon")
+# The optimizer's state holds the first five, and a resumed run has had its reading warm-up.
+_KEPT = ("learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon", "reading_warmup_steps")
 # These apply from the resume on. They are recorded so that a finished run can say that it keeps its own.
 _APPLIED = ("lr_scheduler_type", "warmup_steps", "lora_dropout", "feature_dropout", "max_report_tokens")
 _WAYS_ON = "Resume with the same, or start anew in another --output-dir or with --overwrite."
