@@ -152,7 +152,8 @@ def train(run, collator, rows, saved, cache):
     ours = {"concepts": VOCABULARY, "image_cache": cache}
     baseline = WeightedWordsTrainer if run.arm == "weighted-words" else Trainer
     if run.arm in SWAPS:
-        trainer = DiagnosticTrainer(model, args, **given, **ours, **SWAPS[run.arm])
+        ours |= {"fit_projector": True} if run.trains == "everything" else {}
+        trainer = DiagnosticTrainer(model, args, **given, **ours | SWAPS[run.arm])
     elif cache:  # With every lambda at 0, the mixin adds the cache and leaves the loss as it is.
         cached = type("Cached", (DiagnosticTrainerMixin, baseline), {})
         trainer = cached(

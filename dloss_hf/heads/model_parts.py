@@ -108,6 +108,9 @@ class VisionParts:
     def is_tower_trained(self) -> bool:
         return _is_trained(self._of_tower)
 
+    def is_tower_trained_whole(self) -> bool:
+        return self.is_tower_trained() and not _has_adapter(self._of_tower)
+
     def trained_weights(self) -> list[Tensor]:
         """The tower's and the projector's."""
         parts = self._of_tower + self._of_projectors

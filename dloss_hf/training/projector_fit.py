@@ -67,7 +67,7 @@ def fit_projector(
     )
     if gate is None:
         return
-    if gate.fitted and (not applies or _why_not_this_model(setup)):
+    if gate.fitted and (not applies or _why_not_this_model(setup, bool(is_wanted))):
         setup.say("With these settings the projector's classifier is given up, and the projector trains.")
         gate.drop_fit()
     if applies and gate.is_new:
@@ -85,7 +85,7 @@ def fit_projector(
 
 
 def _fit(setup: Setup, gate: ClauseGate, rows: TrainingRows, shortcuts: Shortcuts, is_wanted: bool) -> None:
-    if reason := _why_not_these_rows(rows, is_wanted) or _why_not_this_model(setup):
+    if reason := _why_not_these_rows(rows, is_wanted) or _why_not_this_model(setup, is_wanted):
         raise _CannotFit(reason)
     undo = make_projector_writable(setup.model)
     try:
@@ -116,7 +116,9 @@ def make_projector_writable(model: nn.Module) -> Callable[[], None] | None:
     return None
 
 
-def _why_not_this_model(setup: Setup) -> str:
+def _why_not_this_model(setup: Setup, is_wanted: bool) -> str:
+    if VisionParts(setup.model).is_tower_trained_whole() and not is_wanted:
+        return f"the vision tower is trained whole, and a fit would hold it still. {_ANYWAY}"
     is_frozen = not any(weight.requires_grad for weight in text_decoder(setup.model).parameters())
     return why_not_whole(setup) or "the decoder is frozen, so it cannot learn to read the scores" * is_frozen
 

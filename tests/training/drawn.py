@@ -69,8 +69,6 @@ def stock_model(**settings):
 
 
 def trainer(data, folder, seed=0, collator=collate, model=None, given=None, **settings):
-    """Without a `model`, the projector is not fitted, so that the decoder's own reading is measured."""
-    given = {"fit_projector": None if model else False, **(given or {})}
     model = model or stock_model()
     hf.set_seed(seed)
     settings = {
@@ -85,7 +83,7 @@ def trainer(data, folder, seed=0, collator=collate, model=None, given=None, **se
         data_collator=collator,
         processing_class=tokenizer(),
         concepts=VOCABULARY,
-        **{"diagnostic_config": DiagnosticLossConfig(), **given},
+        **{"diagnostic_config": DiagnosticLossConfig(), **(given or {})},
     )
 
 

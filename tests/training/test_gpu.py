@@ -70,7 +70,8 @@ def test_a_projector_is_fitted_resumed_and_guides_reports(trains, precision, tmp
     data, model = fit.noisy_rows(400), fit.WHAT_TRAINS[trains]()
     expected = fit.scores_by_hand(fit.stock_model(), data)
     settings = {"use_cpu": False, "max_steps": 30, "save_strategy": "steps", "save_steps": 15}
-    settings |= {"given": {"image_cache": tmp_path / "images"}, **({precision: True} if precision else {})}
+    settings |= {precision: True} if precision else {}
+    settings["given"] = {"image_cache": tmp_path / "images", "fit_projector": True}
     drawn.trainer(data, tmp_path, model=fit.WHAT_TRAINS[trains](), **settings).train()
     trainer = drawn.trainer(data, tmp_path, model=model, **settings)
     trainer.train(tmp_path / "checkpoint-15")

@@ -275,7 +275,8 @@ def test_a_resumed_run_ends_with_the_same_weights(trains, tmp_path, capsys):
     for checkpoint in (None, tmp_path / "checkpoint-3"):
         model = WHAT_TRAINS[trains]()
         settings = {"max_steps": 6, "save_strategy": "steps", "save_steps": 3, "weight_decay": 0.1}
-        drawn.trainer(noisy_rows(400), tmp_path, model=model, **settings).train(checkpoint)
+        given = {"fit_projector": trains == "everything" or None}
+        drawn.trainer(noisy_rows(400), tmp_path, model=model, given=given, **settings).train(checkpoint)
         models.append(model)
         said = capsys.readouterr().out
         assert ("Fitting the projector" in said) == (checkpoint is None)
@@ -315,14 +316,13 @@ def test_lora_that_an_earlier_stage_trained_in_the_projector_is_kept():
     assert torch.equal(image_tokens(model, rows), before)
 
 
-def test_a_fit_is_given_up_when_the_decoder_is_frozen_and_renewed_for_other_rows(tmp_path, capsys):
+def test_a_fit_is_given_up_when_the_tower_is_unfrozen_and_renewed_for_other_rows(tmp_path, capsys):
     trainer = drawn.trainer(noisy_rows(400), tmp_path, model=stock_model(), max_steps=1)
     trainer.train()
     trainer.train_dataset = drawn.rows(400, ["fracture"])
     trainer.train()
     assert [finding.concept for finding in TRAINED_HERE[trainer.model][1].read] == ["fracture"]
-    fitted = projector_weights(trainer.model)
-    trainer.model.model.language_model.requires_grad_(False)
+    fitted = projector_weights(trainer.model.requires_grad_(True))
     trainer.train()
     assert "classifier is given up" in capsys.readouterr().out
     assert not TRAINED_HERE[trainer.model][1].projector_sample
@@ -380,7 +380,7 @@ def test_a_second_call_of_train_keeps_the_fit_and_a_new_model_gets_its_own(tmp_p
     assert are_equal(fitted, projector_weights(trainer.model))
 
 
-@pytest.mark.parametrize("trains", WHAT_TRAINS)
+@pytest.mark.parametrize("trains", [name for name in WHAT_TRAINS if name != "everything"])
 def test_shuffled_images_are_not_read_even_with_copies(trains, tmp_path, capsys):
     data, models = drawn.rows(150) * 4, []
     for fit_projector in (None, False):
@@ -428,6 +428,14 @@ def test_what_cannot_be_fitted_is_named_before_step_1(build, data, cause, tmp_pa
     assert are_equal(before, projector_weights(model))
     drawn.trainer(rows, tmp_path, model=model, max_steps=1).train()
     assert "The projector is not fitted" in capsys.readouterr().out
+
+
+def test_a_tower_that_is_trained_whole_is_not_held_still_unasked(tmp_path, capsys):
+    model = WHAT_TRAINS["everything"]()
+    before = [weight.clone() for weight in families.tower_of(model).parameters()]
+    drawn.trainer(noisy_rows(400), tmp_path, model=model, max_steps=1).train()
+    assert "would hold it still. To fit it anyway, pass fit_projector=True" in capsys.readouterr().out
+    assert not are_equal(before, families.tower_of(model).parameters())
 
 
 def test_a_large_data_set_is_fitted_only_on_request_and_then_on_a_sample(tmp_path, capsys, monkeypatch):
