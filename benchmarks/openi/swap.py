@@ -16,24 +16,17 @@ from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 
+from guide import figures_of, stated
 from scores import markdown
 from swap_run import VOCABULARY, Run
 
-from dloss_hf import compare_reports, evaluate_reports
+from dloss_hf import compare_reports
 
 SEEDS = (0, 1, 2)
 RATES = [Run("cross-entropy", rate=rate) for rate in (2e-4, 5e-4, 1e-3, 2e-3)]
 WORD_WEIGHTS = [Run("weighted-words", word_weight=weight) for weight in (3, 10, 30)]
 SWAP = Run("default")
 ON_VALIDATION = [SWAP, Run("no-clause"), Run("no-grounding"), Run("not-fitted"), *RATES, *WORD_WEIGHTS]
-SCORES = {
-    "finding_f1": "F1",
-    "finding_f1_earned": "earned",
-    "finding_precision": "precision",
-    "finding_recall": "recall",
-    "bleu4": "BLEU-4",
-    "rouge_l": "ROUGE-L",
-}
 
 
 def on_test(baseline, rival):
@@ -68,21 +61,18 @@ def finish_all(runs, flags, split):
             job.result()
 
 
-def stated(text):
-    return {one.concept for one in VOCABULARY.tag(text) if one.status == "present"} - {"normal"}
-
-
 def repeats_a_sentence(text):
     sentences = [part.strip() for part in text.split(".") if part.strip()]
     return len(set(sentences)) < len(sentences)
 
 
 def figures(rows, labels):
-    result = evaluate_reports(rows, concepts=VOCABULARY, labels=labels, metrics=["bleu4", "rouge_l"])
     written, referenced = (
-        Counter(name for row in rows for name in stated(row[side])) for side in ("prediction", "reference")
+        Counter(name for row in rows for name in stated(row[side]) if not name.endswith("/normal"))
+        for side in ("prediction", "reference")
     )
-    return {title: 100 * result[name] for name, title in SCORES.items()} | {
+    return figures_of(rows, labels) | {
+        # A finding's count, as a multiple of the references' count plus 5.
         "most stated": max((count / (referenced[name] + 5) for name, count in written.items()), default=0),
         "repeats, %": 100 * fmean(repeats_a_sentence(row["prediction"]) for row in rows),
         "at the limit, %": 100 * fmean(row["is_cut"] for row in rows),
@@ -96,9 +86,12 @@ def score_all(runs, flags, split):
     for run, guide in [(one, guide) for one in runs for guide in guides_of(one)]:
         lines = run.reports(flags.work, split, guide).read_text(encoding="utf-8").splitlines()
         found[run, guide] = figures(list(map(json.loads, lines)), flags.data / "labels.csv")
-    table = [[split, "guide", *found[runs[0], None]]]
+    titles = max(found.values(), key=len)
+    table = [[split, "guide", *titles]]
     for (run, guide), own in found.items():
-        table.append([run.name, guide or "", *(f"{value:.1f}" for value in own.values())])
+        table.append(
+            [run.name, guide or "", *(f"{own[title]:.1f}" if title in own else "" for title in titles)]
+        )
     print(markdown(table), end="\n\n", flush=True)
     return {run: found[run, None] for run in runs}
 
@@ -124,7 +117,7 @@ def main():
     )
     score_all(on_test(baseline, rival), flags, "test")
     sides = ([replace(run, seed=n).reports(flags.work, "test") for n in SEEDS] for run in (baseline, SWAP))
-    settings = {"concepts": VOCABULARY, "labels": flags.data / "labels.csv", "metrics": ["bleu4", "rouge_l"]}
+    settings = {"concepts": VOCABULARY, "labels": flags.data / "labels.csv", "metrics": "bleu4"}
     compare_reports(*sides, page=flags.work / "comparison.html", **settings)
 
 
