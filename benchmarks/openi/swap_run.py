@@ -142,6 +142,7 @@ def train(run, collator, rows, saved, cache):
         use_cpu=not HAS_GPU,
         tf32=HAS_GPU or None,
         logging_steps=50,
+        save_steps=50,
         save_total_limit=1,
         remove_unused_columns=False,
         disable_tqdm=True,
