@@ -100,7 +100,7 @@ class VisionParts:
                 "the vision tower has LoRA on it, as 'all-linear' or a bare 'q_proj' gives it. Name only the "
                 "decoder's layers, as in target_modules=r'.*(language|text)_model.*_proj'"
             )
-        if is_training and _is_trained(self._of_tower):
+        if is_training and self.is_tower_trained():
             return "the vision tower is not frozen. Freeze it with requires_grad_(False)"
         is_random = _is_random(self._of_tower)
         return "the vision tower has active dropout or batch normalisation. Set its dropout to 0" * is_random
