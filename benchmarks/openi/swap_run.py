@@ -22,6 +22,7 @@ MODEL, PROMPT, REPORT_TOKENS = "HuggingFaceTB/SmolVLM-256M-Instruct", "Findings?
 QUESTION = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": PROMPT}]}
 VOCABULARY = ConceptVocabulary.from_pretrained("chest-xray")
 HAS_GPU = torch.cuda.is_available()
+HAS_BF16 = HAS_GPU or torch.cpu.get_capabilities().get("avx512_bf16", False)
 DECODER = r".*text_model.*_proj"
 ADAPTERS = {
     "lora-and-projector": {"target_modules": DECODER, "modules_to_save": ["connector"]},
@@ -43,7 +44,7 @@ SWAPS = {
 class Run:
     arm: str  # "cross-entropy", "weighted-words", or one of SWAPS
     seed: int = 0
-    rate: float = 5e-4
+    rate: float = 2e-3
     epochs: int = 1
     trains: str = "lora-and-projector"
     pixels: int = 256
@@ -75,7 +76,8 @@ class Run:
             release_memory()
         model, scored = load(self, saved), [row for row in rows if row["split"] == split]
         for guide in guides:
-            write_jsonl(self.reports(work, split, guide), write(model, saved, collator, scored, guide, cache))
+            if not (path := self.reports(work, split, guide)).exists():
+                write_jsonl(path, write(model, saved, collator, scored, guide, cache))
 
 
 class Collator:
@@ -121,8 +123,10 @@ class WeightedWordsTrainer(Trainer):
         return torch.nn.functional.cross_entropy(logits, labels, reduction="none") @ weights / weights.sum()
 
 
-def stock_model(source=MODEL):
-    return AutoModelForImageTextToText.from_pretrained(source, dtype=torch.float32)
+def stock_model(run, source=MODEL):
+    dtype = torch.bfloat16 if HAS_BF16 and ADAPTERS[run.trains] else torch.float32
+    attention = {"text_config": "sdpa" if HAS_GPU else "eager", "vision_config": "sdpa"}  # the faster ones
+    return AutoModelForImageTextToText.from_pretrained(source, dtype=dtype, attn_implementation=attention)
 
 
 def train(run, collator, rows, saved, cache):
@@ -130,7 +134,7 @@ def train(run, collator, rows, saved, cache):
     if run.arm == "shuffled":
         others = random.sample(rows, len(rows))
         rows = [row | {"image": other["image"]} for row, other in zip(rows, others, strict=True)]
-    model = stock_model()
+    model = stock_model(run)
     if adapter := ADAPTERS[run.trains]:
         model = get_peft_model(model, LoraConfig(r=16, lora_alpha=32, **adapter))
     args = TrainingArguments(
@@ -140,7 +144,7 @@ def train(run, collator, rows, saved, cache):
         learning_rate=run.rate,
         lr_scheduler_type="cosine",
         use_cpu=not HAS_GPU,
-        tf32=HAS_GPU or None,
+        bf16=HAS_BF16,
         logging_steps=50,
         save_steps=50,
         save_total_limit=1,
@@ -177,9 +181,9 @@ def release_memory():
 def load(run, saved):
     """With Transformers and PEFT alone."""
     if ADAPTERS[run.trains]:
-        model = PeftModel.from_pretrained(stock_model(), saved).merge_and_unload()
+        model = PeftModel.from_pretrained(stock_model(run), saved).merge_and_unload()
     else:
-        model = stock_model(saved)
+        model = stock_model(run, saved)
     return model.to("cuda" if HAS_GPU else "cpu")
 
 

@@ -15,8 +15,6 @@ from dloss_hf.loss.target_batch import STATED, UNSTATED
 
 # In standard deviations. A decoder learns a wide gap between "stated" and "not stated" from few reports.
 MARGIN = 1.0
-# The cosine between a finding's direction and the middle layer's output, for a score of 1.
-_RELAYED_SIZE, _RELAYED_RANGE = 0.08, (-3, 4)
 
 
 class ImageTokens:
@@ -107,10 +105,3 @@ class ShownScores:
         shift = (MARGIN - above).relu() * (stated == STATED) - (MARGIN + above).relu() * (stated == UNSTATED)
         moved = (shift @ self._directions).to(embeddings.dtype)
         return embeddings + is_image[..., None] * moved[:, None]
-
-    def relay_errors(self, states: Tensor, scores: Tensor) -> Tensor:
-        """[B, T]: how far the decoder's `states` [B, T, width] are from holding the `scores` [B, K]."""
-        with torch.autocast(states.device.type, enabled=False):
-            directions = nn.functional.normalize(self._directions.to(states.device))
-            held = nn.functional.normalize(states.float(), dim=2) @ directions.T / _RELAYED_SIZE
-        return (held - scores.to(states.device).clamp(*_RELAYED_RANGE)[:, None]).square().mean(dim=2)

@@ -69,14 +69,14 @@ class ClauseGate:
         self.reading, self.is_measuring, self._reader = verdict.reading, False, _FITTED
         self.fitted, self.is_new = calibration, False
         self._set_push(verdict.push.tolist())
-        self._is_judged = verdict.is_judged.tolist()
+        self.is_judged = verdict.is_judged.tolist()
 
     def drop_fit(self) -> None:
         """For a model or data set that it no longer describes. The projector may then be fitted again."""
         self.fitted = self.showing = self.reading = None
         self.is_new = True  # until a step has been taken, here or before a checkpoint
         self._reader, self.is_measuring = _MODEL, True
-        self._is_judged = [False] * len(self._names)
+        self.is_judged = [False] * len(self._names)
         self._set_push([0.0] * len(self._names))
 
     def measure_again(self) -> None:
@@ -123,12 +123,16 @@ class ClauseGate:
         """What was measured, for the end of a run."""
         if self.reading is None:
             return []
-        states = list(zip(self._names, self.push, self._is_judged, strict=True))
+        states = list(zip(self._names, self.push, self.is_judged, strict=True))
         read = ", ".join(name for name, push, _ in states if push)
         unread = ", ".join(name for name, push, is_judged in states if is_judged and not push)
         lines = [f"In images that it had not been fitted to, {self._reader} read: {read or 'nothing'}."]
         if unread:
             lines.append(f"Not read well enough: {unread}. Any others were too rare to judge.")
+        if unread and self.fitted:
+            lines.append(
+                "The decoder was taught to leave the unread ones out. fit_projector=False keeps them."
+            )
         if self._first_push:
             lines.append(f"The clause term was on from step {self._first_push}, for what was read by then.")
         return lines
@@ -180,7 +184,7 @@ class ClauseGate:
                     rows.with_image, rows.without_image, rows.stated, np.arange(1.0, len(rows) + 1)
                 )
                 self._set_push(verdict.push.tolist())
-                self._is_judged = verdict.is_judged.tolist()
+                self.is_judged = verdict.is_judged.tolist()
                 self.reading = self.reading if verdict.reading is None else verdict.reading
         self.forget_step()
 
@@ -194,7 +198,7 @@ class ClauseGate:
             "push": self.push,
         }
         state |= {"judged_rows": self._judged_rows, "usual": self._usual.tolist()}
-        state |= {"first_push": self._first_push, "is_judged": self._is_judged}
+        state |= {"first_push": self._first_push, "is_judged": self.is_judged}
         write_versioned(folder / READING_FILE, _KIND, _VERSION, {**state, "is_measuring": self.is_measuring})
         if self.table.count:
             self.table.save(folder / SCORES_FILE)
@@ -218,10 +222,10 @@ class ClauseGate:
         self._set_push(state["push"])
         self._usual = self._usual.new_tensor(state["usual"])
         self._judged_rows, self.is_measuring = state["judged_rows"], state["is_measuring"]
-        self._first_push, self._is_judged = state.get("first_push"), state.get("is_judged", self._is_judged)
+        self._first_push, self.is_judged = state.get("first_push"), state.get("is_judged", self.is_judged)
         if (folder / SCORES_FILE).is_file():
             self.table = HeldOutTable.load(folder / SCORES_FILE)
             self._recent.resume(folder / RECENT_FILE)
         if calibration.projector_sample:
-            verdict = Readability(np.array(self.push), self.reading, np.array(self._is_judged))
+            verdict = Readability(np.array(self.push), self.reading, np.array(self.is_judged))
             self.adopt_fitted(verdict, calibration)

@@ -79,7 +79,7 @@ def fit_projector(
             setup.say(f"The projector is not fitted to the findings before step 1. Cause: {cause}.")
     if not gate.fitted:
         return
-    gate.showing = Showing(setup.model, gate.fitted, setup.concepts.concepts())
+    gate.showing = Showing(setup.model, gate.fitted, setup.concepts.concepts(), gate.is_judged)
     if VisionParts(setup.model).is_tower_trained():
         setup.say("The vision tower is held still, as the scores rest on it. fit_projector=False trains it.")
 
@@ -158,8 +158,8 @@ class _ProjectorFit:
             fitted = fit_token_classifier(rows, concepts, words, state_size) if is_first else None
             if (fitted := broadcast_object_list([fitted])[0]) is None:
                 raise _CannotFit("a linear classifier reads no finding in images left out of its fit")
-            if len(fitted.calibration.read) > words.shape[1]:
-                raise _CannotFit("the classifier reads more findings than the decoder has dimensions")
+            if len(fitted.calibration.read) >= words.shape[1]:
+                raise _CannotFit("the classifier reads as many findings as the decoder has dimensions")
             sample = self._write(fitted, indices[:_ROWS_AT_ONCE])
         return fitted.verdict, replace(fitted.calibration, projector_sample=sample)
 

@@ -199,41 +199,85 @@ def test_a_score_is_corrected_only_as_far_as_its_report_disagrees():
     assert torch.equal(corrected[..., 2], embeddings[..., 2])
 
 
+def unread_direction(directions):
+    """A seeded random vector, less its least-squares fit by the `directions` [K, width]."""
+    drawn_vector = torch.randn(32, generator=torch.Generator().manual_seed(0), dtype=torch.float64).float()
+    rest = drawn_vector - drawn_vector @ torch.linalg.pinv(directions) @ directions
+    return rest * directions[0].norm() / rest.norm()
+
+
 def relay_by_hand(model, data, calibration):
-    """The sum over the labels of each row alone, whose image tokens are moved one finding at a time."""
-    total, decoder = 0.0, model.model.language_model
+    """The sums over each row alone, one token and one finding at a time: the model's, and a blind one's."""
+    total, if_blind, decoder = 0.0, 0.0, model.model.language_model
+    shown = {one.concept: (torch.tensor(one.direction), one.stated_above) for one in calibration.read}
+    shown["fracture"] = unread_direction(torch.stack([direction for direction, _ in shown.values()])), 2
     for row in data:
-        batch, tokens, wanted = drawn.collate([row]), image_tokens(model, [row])[0].float(), []
-        for finding in calibration.read:
-            direction = torch.tensor(finding.direction)
+        batch, tokens = drawn.collate([row]), image_tokens(model, [row])[0].float()
+        for name, (direction, bound) in shown.items():
             score = float(tokens.mean(dim=0) @ direction / direction.square().sum())
-            is_stated, bound = finding.concept in row["report"], finding.stated_above
-            wanted.append(max(score, bound + 1) if is_stated else min(score, bound - 1))
-            tokens += (wanted[-1] - score) * direction
+            wanted = max(score, bound + 1) if name in row["report"] else min(score, bound - 1)
+            tokens += (wanted - score) * direction
         given = decoder.embed_tokens(batch["input_ids"]).detach()
         given[0, 1:5] = tokens
         states = decoder(inputs_embeds=given, output_hidden_states=True).hidden_states[1][0]
-        for state in states[batch["labels"][0] != -100]:
-            for finding, score in zip(calibration.read, wanted, strict=True):
-                cosine = torch.cosine_similarity(state, torch.tensor(finding.direction), dim=0)
-                total += (cosine / 0.08 - min(max(score, -3), 4)) ** 2 / len(wanted)
-    return total
+        for column in (batch["labels"][0] != -100).nonzero().flatten().tolist():
+            written = drawn.tokenizer().decode(batch["input_ids"][0, :column])
+            for name, (direction, _) in shown.items():
+                wanted = 4 * (name in row["report"] and name not in written)
+                cosine = torch.cosine_similarity(states[column - 1], direction, dim=0)
+                total += (cosine.item() / 0.08 - wanted) ** 2 / len(shown)
+                if_blind += wanted**2 / len(shown)
+    return total, if_blind
 
 
 @pytest.mark.parametrize("settings", [{}, runs.IN_FOURS | REENTRANT])
 def test_the_relay_term_is_the_one_written_by_hand(settings, tmp_path, capsys):
     data, model = noisy_rows(400), stock_model()
+    data[1]["report"], data[2]["report"] = drawn.report(drawn.FINDINGS), drawn.report(["fracture", "nodule"])
     settings = {"per_device_train_batch_size": 8, "max_steps": 1, "logging_steps": 1, **settings}
     trainer = drawn.trainer(data, tmp_path, model=model, learning_rate=0.0, **settings)
     trainer._get_train_sampler = torch.utils.data.SequentialSampler
     trainer.train()
-    logged, labels = trainer.state.log_history[0], (drawn.collate(data[:8])["labels"] != -100).sum()
-    expected = relay_by_hand(model.eval(), data[:8], TRAINED_HERE[model][1]) / labels
-    assert logged["dloss_relay"] == pytest.approx(expected.item(), rel=1e-3)
-    assert f"hardly carries those scores to the text (dloss_relay {expected:.2f}" in capsys.readouterr().out
+    logged, labels = trainer.state.log_history[0], int((drawn.collate(data[:8])["labels"] != -100).sum())
+    total, if_blind = relay_by_hand(model.eval(), data[:8], TRAINED_HERE[model][1])
+    assert logged["dloss_relay"] == pytest.approx(total / labels, rel=1e-3)
+    assert [key for key in logged if "relay" in key] == ["dloss_relay"]
+    assert f"dloss_relay was {total / if_blind:.2f} times that of" in capsys.readouterr().out
     others = 0.001 * logged["dloss_pos"] + 0.00025 * logged["dloss_neg"] + logged["ce_loss"]
     others += 4 * logged["dloss_clause"] + 5 * logged["dloss_grounding"]
-    assert logged["loss"] == pytest.approx(others + 10 * expected.item(), rel=1e-3)
+    assert logged["loss"] == pytest.approx(others + 5 * total / labels, rel=1e-3)
+
+
+def test_a_finding_that_is_too_rare_to_judge_is_not_shown(tmp_path):
+    data = [row | {"report": row["report"].replace("There is a fracture.", "")} for row in noisy_rows(400)]
+    data, model, given = [row for row in data if row["report"]], stock_model(), []
+    data[0]["report"] = drawn.report(["fracture"])
+    trainer = drawn.trainer(data, tmp_path, model=model, max_steps=1, learning_rate=0.0)
+    trainer._get_train_sampler = torch.utils.data.SequentialSampler
+    with model.model.language_model.layers[0].register_forward_pre_hook(
+        lambda _, args: given.append(args[0])
+    ):
+        trainer.train()
+    direction = unread_direction(torch.tensor([one.direction for one in TRAINED_HERE[model][1].read]))
+    assert given[-1][0, 1:5].mean(dim=0) @ direction / direction.square().sum() < 1.001
+
+
+def test_a_finding_that_the_images_do_not_show_is_not_invented(tmp_path, capsys):
+    data = drawn.rows(800, SHOWN)
+    for number, row in enumerate(data):  # Two reports in three state it, so a blind guess would too.
+        found = [name for name in SHOWN if name in row["report"]]
+        row["report"] = drawn.report(found + ["fracture"] * (number % 3 > 0))
+    shares = []
+    for fit_projector in (False, None):
+        given = {"fit_projector": fit_projector}
+        trainer = drawn.trainer(data, tmp_path, model=stock_model(), given=given, **TWO_EPOCHS)
+        trainer.train()
+        shares.append(np.mean(["fracture" in one.text for one in write(trainer.model, clear_rows())]))
+    assert shares[0] > 0.5
+    assert shares[1] < 0.05
+    said = capsys.readouterr().out
+    assert said.count("taught to leave the unread ones out") == 1
+    assert "hardly carries" not in said
 
 
 def test_evaluation_is_not_shown_the_reports(trainer):
