@@ -22,7 +22,7 @@ from dloss_hf.loss.readability import mean_auroc
 from dloss_hf.loss.target_batch import UNKNOWN, TargetBatch
 from dloss_hf.training.clause_gate import ClauseGate
 from dloss_hf.training.setups import Setup
-from dloss_hf.training.showing import RELAY, RELAY_IF_BLIND
+from dloss_hf.training.showing import Showing
 from dloss_hf.training.survey import NO_ANSWER_FIX
 from dloss_hf.training.window import Window
 
@@ -31,8 +31,7 @@ TRAINED_HERE: WeakKeyDictionary[Any, tuple[ConceptVocabulary, Calibration]] = We
 _COUNTS = ("examples", "reports", "unanswered")
 _REPORTS_BEFORE_GIVING_UP = 512
 _OVERFLOWS_BEFORE_GIVING_UP = 5  # steps
-# A learner's relay term is below this share of a blind decoder's, over about this many of the last reports.
-_RELAY_OF_A_LEARNER, _RELAY_REPORTS = 0.8, 256
+_RELAY_OF_A_LEARNER = 0.7  # of a blind decoder's, which can gain a little from the report's own words
 
 
 class Monitor:
@@ -48,7 +47,6 @@ class Monitor:
         self._evaluated: list[np.ndarray] = []  # each [3, C]: the two log-masses, and what is stated
         self._has_targets = self._has_warned = False
         self._reports_seen = self._overflowed = 0.0
-        self._relay = np.zeros(2)  # moving sums of the term, and of a blind decoder's
         self._trained: tuple[Any, Any] | None = None  # the last run's model and data set
         # From a checkpoint whose weights have not been trained since they were loaded.
         self._is_loaded = False
@@ -60,7 +58,7 @@ class Monitor:
         last, self._trained = self._trained, (setup.bare_model, dataset)
         is_new_model |= last is not None and last[0] is not setup.bare_model
         self._sums, self._due, self._reports_seen, self._overflowed = {}, {}, 0.0, 0.0
-        self._has_targets, self._has_warned, self._relay = has_targets, False, np.zeros(2)
+        self._has_targets, self._has_warned = has_targets, False
         TRAINED_HERE.pop(setup.bare_model, None)
         if not setup.config.lambda_grounding:
             self.gate = None
@@ -129,8 +127,6 @@ class Monitor:
         self._check_overflows(setup, sums, control.should_log)
         self.ever_nonzero.update(name for name, total in sums.items() if total)
         self._check_targets(setup, sums, control.should_training_stop)
-        self._relay *= np.exp(-sums["reports"] / _RELAY_REPORTS)
-        self._relay += sums.get(RELAY, 0.0), sums.pop(RELAY_IF_BLIND, 0.0)
         if control.should_log:
             self._reports_seen += sums["reports"]
             self._sums, self._due = {}, self._logged(sums)
@@ -167,7 +163,7 @@ class Monitor:
         if verdict := self.gate.verdict():
             setup.say(
                 *verdict,
-                _remedy(VisionParts(setup.model), *self._relay),
+                _remedy(VisionParts(setup.model), self.gate.showing),
                 "None of that scores a report: compare them with a baseline's.",
             )
         if cause := self.gate.why_never_started():
@@ -231,12 +227,12 @@ class Monitor:
             )
 
 
-def _remedy(parts: VisionParts, relay: float, relay_if_blind: float) -> str:
-    if relay > _RELAY_OF_A_LEARNER * relay_if_blind > 0:
+def _remedy(parts: VisionParts, showing: Showing | None) -> str:
+    if showing and (relay := showing.relay_over_blind()) > _RELAY_OF_A_LEARNER:
         return (
             "The decoder hardly carries those findings to the text: in the last steps, dloss_relay was "
-            f"{relay / relay_if_blind:.2f} times that of a decoder that holds none. More steps or a higher "
-            "learning rate may help, and a guide works regardless."
+            f"{relay:.2f} times that of a decoder that ignores the image. More steps or a higher learning "
+            "rate may help, and a guide works regardless."
         )
     if parts.has_constant_projector():
         return f"The projector is frozen. Training it too may help: {parts.how_to_train_projector()}."

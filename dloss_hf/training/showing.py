@@ -8,6 +8,7 @@ A stock decoder also hardly lets image tokens reach the text, and cross-entropy 
 relay term asks its middle layer, at every token, to hold the findings that the report has yet to state.
 """
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -22,11 +23,10 @@ from dloss_hf.heads.model_parts import VisionParts
 from dloss_hf.loss.calibration import CalibratedFinding, Calibration
 from dloss_hf.loss.target_batch import IGNORE_INDEX, STATED, UNKNOWN, UNSTATED, TargetBatch
 
-RELAY, RELAY_WEIGHT = "dloss_relay", 5.0
-RELAY_IF_BLIND = "relay_if_blind"  # the term of a decoder that holds no finding. It is not logged.
-# The cosine between a finding's direction and the middle layer's output while the finding is due, and the
-# unit in which errors are counted.
-_COSINE_WHEN_DUE, _COSINE_UNIT = 0.32, 0.08
+RELAY_WEIGHT = 5.0
+# Of the cosine between a finding's direction and the middle layer's output, which is 0 unless it is due.
+_COSINE_UNIT, _UNITS_WHEN_DUE = 0.08, 4
+_RECENT_ROWS = 256
 _UNREAD_THRESHOLD = 2.0  # Images score near 0 in its direction, which was not fitted to them.
 
 
@@ -41,33 +41,44 @@ class Showing:
         self._held = VisionParts(model).trained_weights()
         self._read = [concepts.index((one.organ, one.concept)) for one in calibration.read]
         self._is_unread = torch.tensor([own and at not in self._read for at, own in enumerate(is_judged)])
+        self._recent: Tensor | float = 0.0  # [3, K + 1]: moving sums of errors, due tokens and counted tokens
 
     @contextmanager
-    def findings(self, inputs: Mapping[str, Any], targets: TargetBatch) -> Iterator[dict[str, Tensor]]:
-        """For a training pass. Yields the relay term's sums over the labels, which that pass fills in."""
+    def findings(self, inputs: Mapping[str, Any], targets: TargetBatch) -> Iterator[list[Tensor]]:
+        """For a training pass. Yields a list whose one item is then the relay term's sum over the labels."""
         labels, prompt_ends = inputs["labels"], targets["grounding_column"][:, 0]
         is_image = self._tokens.positions(inputs, prompt_ends)
         assert is_image is not None
+        is_image &= targets["weight"].any(dim=1, keepdim=True)
         stated, stops = self._of_first_reports(targets)
+        # These are [B, T - 1, K + 1], for the states that predict the labels from column 1 on.
         columns = torch.arange(1, labels.shape[1], device=labels.device)
-        is_report = (labels[:, 1:] != IGNORE_INDEX) & (columns > prompt_ends[:, None])
+        is_report = _first_run((labels[:, 1:] != IGNORE_INDEX) & (columns > prompt_ends[:, None]))
         counts = is_report[..., None] & ((stated != UNKNOWN) & is_image.any(dim=1, keepdim=True))[:, None]
         # A finding that is only implied, or comes from a label column, has no clause to end it.
         is_ahead = (columns[:, None] < stops[:, None]) | (stops == 0)[:, None]
-        wanted = _COSINE_WHEN_DUE * (is_ahead & (stated == STATED)[:, None])
-
-        def summed(errors: Tensor) -> Tensor:
-            return torch.where(counts, (errors / _COSINE_UNIT).square(), 0.0).mean(dim=2).sum()
-
-        relay = {RELAY: torch.zeros((), device=labels.device), RELAY_IF_BLIND: summed(wanted)}
+        is_due = counts & is_ahead & (stated == STATED)[:, None]
+        relay = [torch.zeros((), device=labels.device)]
 
         def compare(states: Tensor) -> None:
             if states.requires_grad and states.shape[:2] == labels.shape:
-                relay[RELAY] = summed(self._cosines(states[:, :-1]).to(labels.device) - wanted)
+                held = self._cosines(states[:, :-1]).to(labels.device) / _COSINE_UNIT
+                errors = torch.where(counts, (held - _UNITS_WHEN_DUE * is_due).square(), 0.0)
+                relay[0] = errors.mean(dim=2).sum()
+                sums = torch.stack([errors.detach(), is_due, counts]).sum(dim=(1, 2)).nan_to_num(posinf=0)
+                self._recent = self._recent * math.exp(-len(labels) / _RECENT_ROWS) + sums
 
         corrected = partial(self._shown.corrected, stated=stated)
         with self._tokens.changed(is_image, corrected), self._tokens.at_middle(compare):
             yield relay
+
+    def relay_over_blind(self) -> float:
+        """The term in this process's last rows, over that of a decoder that knows only the base rates."""
+        if not isinstance(self._recent, Tensor):
+            return 0.0
+        errors, due, counted = self._recent
+        blind = _UNITS_WHEN_DUE**2 * (due - due.square() / counted.clamp(min=1)).sum()
+        return float(errors.sum() / blind) if blind > 0 else 0.0
 
     def _of_first_reports(self, targets: TargetBatch) -> tuple[Tensor, Tensor]:
         """Both [B, K + 1]: whether each shown finding is stated, and the column where its clause stops."""
@@ -97,3 +108,9 @@ def _any_unread_finding(calibration: Calibration) -> CalibratedFinding:
     direction = drawn - (others @ drawn / others.square().sum(dim=1)) @ others
     direction *= others[0].norm() / direction.norm()
     return CalibratedFinding("", "", 0, [0], direction=direction.tolist(), stated_above=_UNREAD_THRESHOLD)
+
+
+def _first_run(flags: Tensor) -> Tensor:
+    """`flags` [B, T], without those after each row's first gap."""
+    starts = flags & ~nn.functional.pad(flags[:, :-1], (1, 0))
+    return flags & (starts.cumsum(dim=1) == 1)

@@ -18,7 +18,7 @@ from dloss_hf.training.monitor import Monitor
 from dloss_hf.training.own_loss import requiring_exact_scale
 from dloss_hf.training.setups import Setup
 from dloss_hf.training.shortcuts import Shortcuts
-from dloss_hf.training.showing import RELAY, RELAY_WEIGHT
+from dloss_hf.training.showing import RELAY_WEIGHT
 from dloss_hf.training.window import WINDOW_KEY, Window, lone_window, missing_targets
 
 # A user's own loss. It is called with the model, the inputs and `return_outputs`.
@@ -87,7 +87,7 @@ class LossStep:
             return own(head.model, dict(inputs), False) if own else head.result(inputs, targets)
 
         without_image, showing = None, gate and gate.showing
-        shown: Any = showing.findings(inputs, targets) if showing else nullcontext({})
+        shown: Any = showing.findings(inputs, targets) if showing else nullcontext([])
         with self.shortcuts.cached_images(setup, inputs, result_to_check, is_trained), shown as relay:
             if is_measured and window.measured:
                 # With sharded weights every process must make every pass, so none may skip one that it knows.
@@ -131,12 +131,12 @@ class LossStep:
             clause_weights,
         )
         share = terms.total if own else terms.total + ce + self._extra_loss(setup, forward) / window.parts
-        share = share + RELAY_WEIGHT * relay.get(RELAY, 0) / label_total
+        share = share + RELAY_WEIGHT * sum(relay) / label_total
         loss = share * window.backward_scale + own_loss
 
         if WINDOW_KEY in given and not held.was_scored:
             shares = {"ce_loss": ce, **terms.logged(), **self._more_shares(forward, window)}
-            shares |= {name: total / label_total for name, total in relay.items()}
+            shares |= {"dloss_relay": relay[0] / label_total} if relay else {}
             self._monitor.record(
                 shares, self._running_totals(inputs, labels), targets, window, model.training
             )

@@ -1,6 +1,8 @@
 """The classifier that is written into a stock model's projector before step 1."""
 
 import copy
+import re
+from collections import defaultdict
 
 import datasets
 import numpy as np
@@ -208,7 +210,7 @@ def unread_direction(directions):
 
 def relay_by_hand(model, data, calibration):
     """The sums over each row alone, one token and one finding at a time: the model's, and a blind one's."""
-    total, if_blind, decoder = 0.0, 0.0, model.model.language_model
+    total, targets, decoder = 0.0, defaultdict(list), model.model.language_model
     shown = {one.concept: (torch.tensor(one.direction), one.stated_above) for one in calibration.read}
     shown["fracture"] = unread_direction(torch.stack([direction for direction, _ in shown.values()])), 2
     for row in data:
@@ -226,8 +228,8 @@ def relay_by_hand(model, data, calibration):
                 wanted = 4 * (name in row["report"] and name not in written)
                 cosine = torch.cosine_similarity(states[column - 1], direction, dim=0)
                 total += (cosine.item() / 0.08 - wanted) ** 2 / len(shown)
-                if_blind += wanted**2 / len(shown)
-    return total, if_blind
+                targets[name].append(wanted)
+    return total, np.mean([len(own) * np.var(own) for own in targets.values()])
 
 
 @pytest.mark.parametrize("settings", [{}, runs.IN_FOURS | REENTRANT])
@@ -241,11 +243,33 @@ def test_the_relay_term_is_the_one_written_by_hand(settings, tmp_path, capsys):
     logged, labels = trainer.state.log_history[0], int((drawn.collate(data[:8])["labels"] != -100).sum())
     total, if_blind = relay_by_hand(model.eval(), data[:8], TRAINED_HERE[model][1])
     assert logged["dloss_relay"] == pytest.approx(total / labels, rel=1e-3)
-    assert [key for key in logged if "relay" in key] == ["dloss_relay"]
-    assert f"dloss_relay was {total / if_blind:.2f} times that of" in capsys.readouterr().out
+    said = re.search(r"hardly carries .* was (\S+) times", capsys.readouterr().out)
+    assert float(said[1]) == pytest.approx(total / if_blind, rel=0.02)  # Earlier rows count a little less.
     others = 0.001 * logged["dloss_pos"] + 0.00025 * logged["dloss_neg"] + logged["ce_loss"]
     others += 4 * logged["dloss_clause"] + 5 * logged["dloss_grounding"]
     assert logged["loss"] == pytest.approx(others + 5 * total / labels, rel=1e-3)
+
+
+def test_later_turns_and_rows_without_weight_are_not_in_the_relay_term(tmp_path):
+    def with_a_second_turn(rows):
+        first, second = drawn.collate(rows), drawn.collate([row | {"report": "Yes."} for row in rows])
+        kept = second["input_ids"][0] != families.IMAGE
+        names = ("input_ids", "attention_mask", "labels")
+        return first | {name: torch.hstack([first[name], second[name][:, kept]]) for name in names}
+
+    def relay_sum(collator, weight):
+        data = [
+            {**noisy_rows(1)[0], "report": drawn.report(SHOWN), "sample_weight": weight},
+            *noisy_rows(400),
+        ]
+        settings = {"per_device_train_batch_size": 1, "max_steps": 2, "logging_steps": 1}
+        trainer = drawn.trainer(data, tmp_path, 0, collator, stock_model(), learning_rate=0.0, **settings)
+        trainer._get_train_sampler = torch.utils.data.SequentialSampler
+        trainer.train()
+        return trainer.state.log_history[0]["dloss_relay"] * int((collator(data[:1])["labels"] != -100).sum())
+
+    assert relay_sum(with_a_second_turn, 1) == pytest.approx(relay_sum(drawn.collate, 1), rel=1e-3)
+    assert relay_sum(drawn.collate, 0) == 0
 
 
 def test_a_finding_that_is_too_rare_to_judge_is_not_shown(tmp_path):
