@@ -1,8 +1,8 @@
 """The one-line swap on stock SmolVLM-256M, against the stock Trainer and against weighted finding words.
 
-python benchmarks/openi/swap.py DATA --work runs/swap --split test --jobs 14
+python benchmarks/openi/swap.py DATA --work runs/swap --split test --jobs 2 --image-cache image-cache
 
-DATA is the folder of study.py. The baselines are tuned on validation first. Several jobs can share one GPU.
+DATA is the folder of study.py. The baseline is tuned on validation first. Several jobs can share one GPU.
 The command resumes where it stopped. WORK holds reports: keep it private.
 """
 
@@ -23,37 +23,23 @@ from swap_run import VOCABULARY, Run
 from dloss_hf import compare_reports
 
 SEEDS = (0, 1, 2)
-RATES = [Run("cross-entropy", rate=rate) for rate in (2e-4, 5e-4, 1e-3, 2e-3)]
-WORD_WEIGHTS = [Run("weighted-words", word_weight=weight) for weight in (3, 10, 30)]
-SWAP = Run("default")
-ON_VALIDATION = [SWAP, Run("no-clause"), Run("no-grounding"), Run("not-fitted"), *RATES, *WORD_WEIGHTS]
+RATES = [Run("cross-entropy", rate=rate) for rate in (2e-3, 1e-3)]  # The first wins a tie.
+SWAP, RIVAL = Run("default"), Run("weighted-words", word_weight=10)
+ON_VALIDATION = [SWAP, Run("no-clause"), Run("shuffled"), *RATES]
 
 
-def on_test(baseline, rival):
-    """The longest first."""
-    return [
-        *(replace(run, pixels=512) for run in (SWAP, baseline)),
-        *(replace(run, seed=seed) for run in (SWAP, baseline) for seed in SEEDS),
-        replace(SWAP, trains="all-linear"),
-        replace(SWAP, trains="lora"),
-        replace(SWAP, trains="everything", rate=1e-4),
-        Run("shuffled"),
-        rival,
-    ]
-
-
-def guides_of(run):
-    return (None, "f1") if run == SWAP else (None,)
+def guides_of(run, split):
+    return (None, "f1") if (run, split) == (SWAP, "test") else (None,)
 
 
 def finish(run, data, work, split, cache=None):
     (work / run.name).mkdir(parents=True, exist_ok=True)
     with (work / run.name / "log.txt").open("a", buffering=1) as log, contextlib.redirect_stdout(log):
-        run.finish(data, work, split, guides_of(run), cache)
+        run.finish(data, work, split, guides_of(run, split), cache)
 
 
 def finish_all(runs, flags, split):
-    due = [run for run in runs if not run.reports(flags.work, split, guides_of(run)[-1]).exists()]
+    due = [run for run in runs if not run.reports(flags.work, split, guides_of(run, split)[-1]).exists()]
     with ProcessPoolExecutor(flags.jobs, multiprocessing.get_context("spawn")) as pool:
         for job in [
             pool.submit(finish, run, flags.data, flags.work, split, flags.image_cache) for run in due
@@ -83,7 +69,7 @@ def score_all(runs, flags, split):
     """Prints a table, and returns each run's figures without a guide."""
     finish_all(runs, flags, split)
     found = {}
-    for run, guide in [(one, guide) for one in runs for guide in guides_of(one)]:
+    for run, guide in [(one, guide) for one in runs for guide in guides_of(one, split)]:
         lines = run.reports(flags.work, split, guide).read_text(encoding="utf-8").splitlines()
         found[run, guide] = figures(list(map(json.loads, lines)), flags.data / "labels.csv")
     titles = max(found.values(), key=len)
@@ -103,7 +89,7 @@ def main():
     parser.add_argument("--split", choices=["validation", "test"], default="validation")
     parser.add_argument("--jobs", type=int, default=1, help="how many runs go on at once")
     parser.add_argument("--image-cache", type=Path, help="a folder, which saves a CPU half of its time")
-    parser.add_argument("--only", nargs="+", type=Run.named, help="such as default,epochs=2,seed=1")
+    parser.add_argument("--only", nargs="+", type=Run.named, help="such as default,pixels=512,epochs=2")
     flags = parser.parse_args()
     if flags.only:
         score_all(flags.only, flags, flags.split)
@@ -111,12 +97,10 @@ def main():
     tuned = score_all(ON_VALIDATION, flags, "validation")
     if flags.split == "validation":
         return
-    baseline, rival = (
-        max(runs, key=lambda run: (tuned[run]["earned"], tuned[run]["BLEU-4"]))
-        for runs in (RATES, WORD_WEIGHTS)
-    )
-    score_all(on_test(baseline, rival), flags, "test")
-    sides = ([replace(run, seed=n).reports(flags.work, "test") for n in SEEDS] for run in (baseline, SWAP))
+    baseline = max(RATES, key=lambda run: (tuned[run]["earned"], tuned[run]["BLEU-4"]))
+    arms = [[replace(run, seed=seed) for seed in SEEDS] for run in (baseline, SWAP)]
+    score_all([*arms[0], *arms[1], RIVAL], flags, "test")
+    sides = ([run.reports(flags.work, "test") for run in runs] for runs in arms)
     settings = {"concepts": VOCABULARY, "labels": flags.data / "labels.csv", "metrics": "bleu4"}
     compare_reports(*sides, page=flags.work / "comparison.html", **settings)
 

@@ -184,6 +184,8 @@ def load(run, saved):
         model = PeftModel.from_pretrained(stock_model(run), saved).merge_and_unload()
     else:
         model = stock_model(run, saved)
+    # On a slice of the prompt's states, a CPU would copy the output layer once for each row.
+    model.lm_head.register_forward_pre_hook(lambda _, args: args[0].contiguous())
     return model.to("cuda" if HAS_GPU else "cpu")
 
 
