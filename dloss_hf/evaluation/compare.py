@@ -177,7 +177,8 @@ class _Design:
         for name, runs in zip(self.names, (by_run[: self.baselines], by_run[self.baselines :]), strict=True):
             for kind in dict.fromkeys(chain(*runs)):
                 same = [warnings[kind] for warnings in runs if kind in warnings]
-                yield f"{name}{f' ({len(same)} of {len(runs)} seeds)' * (len(runs) > 1)}: {same[0]}"
+                seeds = f" ({len(same)} of {len(runs)} seeds{', here the first' * (len(set(same)) > 1)})"
+                yield f"{name}{seeds * (len(runs) > 1)}: {same[0]}"
 
 
 def _untied(differences: np.ndarray) -> np.ndarray:

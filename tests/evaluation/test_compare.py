@@ -33,6 +33,18 @@ def test_differences_are_taken_within_seeds():
     assert any("With 3 seeds" in warning for warning in result["warnings"])
 
 
+def test_one_seeds_warning_is_not_passed_off_as_that_of_all():
+    def partly_empty(count, seed):
+        rows = noisy_rows(60, 0.6, seed)
+        return [row | {"prediction": ""} for row in rows[:count]] + rows[count:]
+
+    result = compare([partly_empty(30, 0), partly_empty(30, 1)], [partly_empty(30, 2), partly_empty(15, 3)])
+    said = [
+        warning.partition(" of the outputs")[0] for warning in result["warnings"] if "are empty" in warning
+    ]
+    assert said == ["Baseline (2 of 2 seeds): 50.0%", "Candidate (2 of 2 seeds, here the first): 50.0%"]
+
+
 def test_corpus_scores_are_recomputed_on_each_resample():
     runs = [sorted(noisy_rows(12, skill, 0), key=lambda row: row["id"]) for skill in (0.2, 0.8)]
 
